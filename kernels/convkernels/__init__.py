@@ -1,0 +1,1 @@
+"""Everything in convtune that computes: problems, algorithms, devices and measurement."""

@@ -1,0 +1,1 @@
+"""Algorithm families. contract.py says what one is, registry.py lists them."""

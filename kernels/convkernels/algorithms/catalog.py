@@ -1,0 +1,134 @@
+"""Questions about whole variants, inner ones included: which exist, and what each one does."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from convkernels.algorithms.contract import Algorithm, Offer, Rewrite
+from convkernels.algorithms.registry import FAMILIES
+from convkernels.errors import Unavailable
+from convkernels.form import Form, Views
+from convkernels.program import Program
+from convkernels.result import Description
+from convkernels.target import Target
+from convkernels.variant import Attribute, Variant
+
+MAX_REWRITES = 3
+# How many of each inner family's promising offers a rewrite is paired with, and how many of
+# those pairs count as promising in turn.
+_INNER_OFFERS, _PROMISING_INNER_OFFERS = 6, 3
+
+
+class Menu(NamedTuple):
+    offers: list[Offer]
+    declined: dict[str, str]
+    """The reason of each family on this kind of device that offers nothing."""
+
+
+def menu(form: Form, target: Target, *, on_device: bool = True) -> Menu:
+    """Every variant on offer. Without the device, those that need it are left out."""
+    found = Menu([], {})
+    for family in FAMILIES.values():
+        if target.kind not in family.devices:
+            continue
+        try:
+            offers = list(_offers(family, form, target, on_device, MAX_REWRITES))
+            if not offers:
+                raise Unavailable("has no variant for this shape")
+        except Unavailable as reason:
+            found.declined[family.name] = str(reason)
+        else:
+            found.offers.extend(offers)
+    return found
+
+
+def lower(form: Form, variant: Variant, target: Target, views: Views | None = None) -> Program:
+    """The variant's program. Raises Unavailable."""
+    program = Program(target)
+    _lower(program, form, views or form.views(), variant)
+    return program
+
+
+def describe(form: Form, variant: Variant, program: Program) -> Description:
+    """What a variant declares, before any measurement."""
+    attributes = _attributes(form, variant)
+    if form.result == "w":
+        attributes.discard("accuracy_depend_on_batch")
+    components = program.components | {link.name for link in variant.chain}
+    return Description(
+        algorithm=variant,
+        workspace_bytes=program.workspace_bytes,
+        attributes=frozenset(attributes),
+        requires={name: program.target.versions[name] for name in sorted(components)},
+    )
+
+
+def needs_device(variant: Variant) -> bool:
+    return any(
+        link.name not in FAMILIES or FAMILIES[link.name].needs_device for link in variant.chain
+    )
+
+
+def guesses(form: Form, target: Target) -> Iterator[Description]:
+    """The variants that can be described without the device, best guess first."""
+    offers = menu(form, target, on_device=False).offers
+    for offer in sorted(offers, key=lambda offer: not offer.promising):
+        try:
+            yield describe(form, offer.variant, lower(form, offer.variant, target))
+        except Unavailable:
+            continue
+
+
+def _check(family: Algorithm | Rewrite, form: Form, target: Target) -> None:
+    if target.kind not in family.devices or family.name not in target.versions:
+        raise Unavailable(f"{family.name} is not installed for {target.name}")
+    if form.dtype not in family.dtypes:
+        raise Unavailable(f"does not take {form.dtype}")
+    if form.layout not in family.layouts:
+        raise Unavailable(f"does not take {form.layout}")
+    family.check(form, target)
+
+
+def _offers(
+    family: Algorithm | Rewrite, form: Form, target: Target, on_device: bool, rewrites_left: int
+) -> Iterator[Offer]:
+    if family.needs_device and not on_device:
+        raise Unavailable("needs the device")
+    _check(family, form, target)
+    if isinstance(family, Algorithm):
+        yield from family.offers(form, target)
+        return
+    for outer in family.offers(form, target) if rewrites_left else ():
+        inner_form = family.inner_form(form, outer.variant)
+        for inner_family in filter(family.wraps, FAMILIES.values()):
+            inner = _offers(inner_family, inner_form, target, on_device, rewrites_left - 1)
+            try:
+                best = list(islice((offer for offer in inner if offer.promising), _INNER_OFFERS))
+            except Unavailable:
+                continue
+            for rank, offer in enumerate(best):
+                promising = outer.promising and rank < _PROMISING_INNER_OFFERS
+                yield Offer(outer.variant.around(offer.variant), promising)
+
+
+def _lower(program: Program, form: Form, views: Views, variant: Variant) -> None:
+    family, inner = FAMILIES.get(variant.name), variant.inner
+    if family is None:
+        raise Unavailable(f"there is no algorithm named {variant.name}")
+    if not family.takes(variant.parameters) or isinstance(family, Rewrite) != (inner is not None):
+        raise Unavailable(f"{variant} is not a variant of {variant.name}")
+    _check(family, form, program.target)
+    with program.scope():
+        if isinstance(family, Algorithm):
+            family.lower(program, form, views, variant)
+        elif inner is not None:
+            family.lower(program, form, views, variant, lambda f, v: _lower(program, f, v, inner))
+
+
+def _attributes(form: Form, variant: Variant) -> set[Attribute]:
+    family = FAMILIES[variant.name]
+    if isinstance(family, Algorithm):
+        return set(family.attributes(form, variant))
+    assert variant.inner is not None
+    inner = _attributes(family.inner_form(form, variant), variant.inner)
+    return set(family.attributes(form, variant, inner))

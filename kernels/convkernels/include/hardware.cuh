@@ -1,0 +1,61 @@
+// Instructions of sm_80 and later that C++ cannot express. All such inline PTX lives here.
+
+// The block's dynamic shared memory, aligned to 128 bytes.
+template <class T> INLINE T* shared_memory() {
+  extern __shared__ __align__(128) unsigned char dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared);
+}
+
+INLINE uint32 shared_address(const void* pointer) {
+  return uint32(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy of 4, 8 or 16 aligned bytes. If not `valid`, it reads nothing and writes zeros.
+template <int BYTES> INLINE void copy_async(void* shared, const void* global, bool valid = true) {
+  const uint32 target = shared_address(shared), bytes = valid ? BYTES : 0;
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(target), "l"(global), "r"(bytes) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :: "r"(target), "l"(global), "n"(BYTES), "r"(bytes) : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most PENDING of this thread's committed groups are unfinished.
+template <int PENDING> INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
+
+// Loads N 8x8 matrices of 16-bit elements. Lane 8i + r gives the 16-byte row r of matrix i.
+template <bool TRANSPOSE, int N> INLINE void load_matrices(uint32 (&m)[N], const void* shared_row) {
+  const uint32 row = shared_address(shared_row);
+#define LOAD_MATRICES(FORM)                                                                   \
+  if constexpr (N == 4)                                                                       \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 {%0, %1, %2, %3}, [%4];"   \
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory");     \
+  else if constexpr (N == 2)                                                                  \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2" FORM ".shared.b16 {%0, %1}, [%2];"           \
+                 : "=r"(m[0]), "=r"(m[1]) : "r"(row) : "memory");                             \
+  else                                                                                        \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x1" FORM ".shared.b16 {%0}, [%1];"               \
+                 : "=r"(m[0]) : "r"(row) : "memory");
+  if constexpr (TRANSPOSE) { LOAD_MATRICES(".trans") } else { LOAD_MATRICES("") }
+#undef LOAD_MATRICES
+}
+
+// sums (16x8) += a (16 rows of 32 bytes) * b (8 columns of 32 bytes), across a warp. That is
+// m16n8k16 for 16-bit floats, m16n8k32 for int8, and m16n8k8 for float32, which it reads as TF32.
+template <class T> INLINE void mma(Sum<T> (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
+#define MMA(FORM, SUM)                                                                        \
+  asm("mma.sync.aligned." FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "              \
+      "{%0, %1, %2, %3};"                                                                     \
+      : SUM(sums[0]), SUM(sums[1]), SUM(sums[2]), SUM(sums[3])                                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (same_type<T, bfloat16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else if constexpr (same_type<T, float16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else if constexpr (same_type<T, float32>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+#undef MMA
+}

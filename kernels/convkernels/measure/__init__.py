@@ -1,0 +1,1 @@
+"""Verification, timing, and the search that combines them."""
