@@ -1,0 +1,5 @@
+"""`convtune doctor`."""
+
+
+def doctor() -> None:
+    """Check this machine."""
