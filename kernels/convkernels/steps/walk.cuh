@@ -1,0 +1,42 @@
+// A flat index as a position in an array whose shape is given at run time, so that one compiled
+// kernel serves many shapes. walk.py packs it.
+
+// Each track is a linear function of the coordinates, such as a tensor's offset.
+template <int TRACKS> struct Place { Index on[TRACKS]; };
+
+template <int RANK, int TRACKS> struct Walk {
+  Index count;
+  struct { Index size, multiplier, shift, step[TRACKS]; } axes[RANK];  // fastest first
+
+  INLINE Place<TRACKS> operator()(Index index) const {
+    Place<TRACKS> place = {};
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) {
+      Index rest = 0;
+      if (a < RANK - 1) {
+        if constexpr (sizeof(Index) == 8) rest = index / axes[a].size;
+        else rest = uint64(uint32(index)) * uint32(axes[a].multiplier) >> axes[a].shift;
+      }
+#pragma unroll
+      for (int t = 0; t < TRACKS; ++t) place.on[t] += (index - rest * axes[a].size) * axes[a].step[t];
+      index = rest;
+    }
+    return place;
+  }
+};
+
+// Through whole words, or the compiler splits a vector of narrow elements into several accesses.
+template <class V> using Words = Either<(sizeof(V) < 4), V, Vector<uint32, (sizeof(V) + 3) / 4>>;
+
+template <int N, class T> INLINE Vector<T, N> load_vector(const T* address) {
+  const auto words = *reinterpret_cast<const Words<Vector<T, N>>*>(address);
+  Vector<T, N> vector;
+  memcpy(&vector, &words, sizeof vector);
+  return vector;
+}
+
+template <int N, class T> INLINE void store_vector(T* address, const Vector<T, N>& vector) {
+  Words<Vector<T, N>> words;
+  memcpy(&words, &vector, sizeof vector);
+  *reinterpret_cast<decltype(words)*>(address) = words;
+}
