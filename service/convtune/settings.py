@@ -60,6 +60,8 @@ class Settings(BaseSettings):
     max_queued_tasks: PositiveInt = 500_000
     max_run_s: PositiveFloat = 120
     """How long one /run may hold the device."""
+    max_runs: PositiveInt = 64
+    """Calls of /run that one front end has under way."""
     max_wait_s: PositiveFloat = 3600
     """The longest `wait` of /tune."""
 
@@ -75,6 +77,8 @@ class Settings(BaseSettings):
     """The name under which front ends reach this node, if not `worker_host` or the host name."""
     prefetch: Annotated[int, Field(ge=0, le=64)] = 8
     """How many of the next tasks a worker compiles ahead for."""
+    patience_s: PositiveFloat = 60
+    """What a candidate may take beyond the time for its arithmetic before it counts as stalled."""
     poll_s: PositiveFloat = 0.1
     """How often an idle worker looks at its queue."""
     heartbeat_s: PositiveFloat = 2
