@@ -74,3 +74,7 @@ class TooLarge(ConvtuneError):
             f"needs {self.needed_bytes / 2**30:,.1f} GiB of device memory, "
             f"and {self.available_bytes / 2**30:,.1f} GiB are available"
         )
+
+
+class WrongResult(ConvtuneError):
+    """A variant failed verification."""

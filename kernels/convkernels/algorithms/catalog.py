@@ -1,7 +1,7 @@
 """Questions about whole variants, inner ones included: which exist, and what each one does."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from convkernels.algorithms.contract import Algorithm, Offer, Rewrite
@@ -25,14 +25,18 @@ class Menu(NamedTuple):
     """The reason of each family on this kind of device that offers nothing."""
 
 
-def menu(form: Form, target: Target, *, on_device: bool = True) -> Menu:
-    """Every variant on offer. Without the device, those that need it are left out."""
+def menu(form: Form, target: Target, *, on_device: bool = True, fast: bool = False) -> Menu:
+    """Every variant on offer. Without the device, those that need it are left out.
+
+    Asking a library for its offers takes time, so `fast` stops after its promising ones.
+    """
     found = Menu([], {})
     for family in FAMILIES.values():
         if target.kind not in family.devices:
             continue
         try:
-            offers = list(_offers(family, form, target, on_device, MAX_REWRITES))
+            listed = _offers(family, form, target, on_device, MAX_REWRITES)
+            offers = list(_promising(family, listed) if fast and family.needs_device else listed)
             if not offers:
                 raise Unavailable("has no variant for this shape")
         except Unavailable as reason:
@@ -54,13 +58,22 @@ def describe(form: Form, variant: Variant, program: Program) -> Description:
     attributes = _attributes(form, variant)
     if form.result == "w":
         attributes.discard("accuracy_depend_on_batch")
-    components = program.components | {link.name for link in variant.chain}
     return Description(
         algorithm=variant,
         workspace_bytes=program.workspace_bytes,
         attributes=frozenset(attributes),
-        requires={name: program.target.versions[name] for name in sorted(components)},
+        requires=_requires(variant, program.target, program.components),
     )
+
+
+def outline(variant: Variant, target: Target) -> Description:
+    """What can be said of a variant that has no program."""
+    return Description(algorithm=variant, requires=_requires(variant, target, set()))
+
+
+def _requires(variant: Variant, target: Target, components: set[str]) -> dict[str, str]:
+    names = sorted(components | {link.name for link in variant.chain})
+    return {name: target.versions[name] for name in names if name in target.versions}
 
 
 def needs_device(variant: Variant) -> bool:
@@ -77,6 +90,12 @@ def guesses(form: Form, target: Target) -> Iterator[Description]:
             yield describe(form, offer.variant, lower(form, offer.variant, target))
         except Unavailable:
             continue
+
+
+def _promising(family: Algorithm | Rewrite, offers: Iterator[Offer]) -> Iterator[Offer]:
+    """A library lists its promising offers first."""
+    select = takewhile if family.needs_device else filter
+    return select(lambda offer: offer.promising, offers)
 
 
 def _check(family: Algorithm | Rewrite, form: Form, target: Target) -> None:
@@ -103,7 +122,7 @@ def _offers(
         for inner_family in filter(family.wraps, FAMILIES.values()):
             inner = _offers(inner_family, inner_form, target, on_device, rewrites_left - 1)
             try:
-                best = list(islice((offer for offer in inner if offer.promising), _INNER_OFFERS))
+                best = list(islice(_promising(inner_family, inner), _INNER_OFFERS))
             except Unavailable:
                 continue
             for rank, offer in enumerate(best):

@@ -25,9 +25,9 @@ class Family(ABC):
     name: ClassVar[str]
     summary: ClassVar[str]
     """One sentence for listings."""
-    devices: ClassVar[Collection[DeviceKind]] = ("cpu", "cuda")
-    dtypes: ClassVar[Collection[Dtype]] = FLOATS
-    layouts: ClassVar[Collection[Layout]] = PLAIN_LAYOUTS
+    devices: ClassVar[tuple[DeviceKind, ...]] = ("cpu", "cuda")
+    dtypes: ClassVar[tuple[Dtype, ...]] = FLOATS
+    layouts: ClassVar[tuple[Layout, ...]] = PLAIN_LAYOUTS
     parameters: ClassVar[Mapping[str, Collection[int]]] = {}
     """Each parameter's legal values. Variants arrive in requests, and are held against this."""
     needs_device: ClassVar[bool] = False

@@ -58,6 +58,9 @@ class Device(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Wait for queued work. Raises DeviceLost if some of it faulted."""
 
+    def trim(self) -> None:  # noqa: B027
+        """Give memory that is no longer in use back to other processes, if there is much."""
+
     def compile_ahead(self, kernels: Iterable[Kernel], *, urgent: bool = True) -> None:  # noqa: B027
         """Start compiling in the background, without touching the device."""
 

@@ -1,0 +1,1 @@
+"""cuDNN's execution plans, through nvidia-cudnn-frontend."""

@@ -1,0 +1,267 @@
+"""One tuning of one form: time the offers, race the contenders, verify whatever could win."""
+
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from convkernels.algorithms.catalog import describe, lower, menu, needs_device, outline
+from convkernels.algorithms.contract import Effort, Offer
+from convkernels.algorithms.registry import FAMILIES
+from convkernels.devices.base import Device
+from convkernels.errors import DeviceLost, TooLarge, Unavailable
+from convkernels.form import Form
+from convkernels.measure.race import Candidate, contenders, fastest_first, row
+from convkernels.measure.verify import Verifier
+from convkernels.plan import Plan
+from convkernels.program import Program
+from convkernels.result import Description, Result, Status
+from convkernels.variant import Variant
+
+PRUNED = "effort=fast"
+"""Opens the reason of every row that a later `full` has to make good."""
+
+# effort=fast gives up on a family once its best of this many tries is this far behind the leader.
+_HOPELESS = {1: 4.0, 2: 2.5, 4: 1.6}
+# effort=full does not verify a beaten candidate that is slower than both of these.
+_SLUGGISH_US, _SLUGGISH_FACTOR = 50_000, 10
+_SINGLE_RUN_US = 1_000
+_REFINED_LEADERS, _REFINING_ROUNDS = 2, 3
+_MOST_RETRACTIONS = 4
+_SLOWEST_SHARE_OF_PEAK = 1 / 300
+
+
+class Attempt(NamedTuple):
+    """Device work that is about to start: who is to blame if it crashes, and its time limit."""
+
+    candidate: Description | None
+    limit_s: float
+
+
+Steps = Generator[Attempt, None, None]
+
+
+class Search:
+    def __init__(
+        self,
+        device: Device,
+        form: Form,
+        effort: Effort,
+        settled: Sequence[Result],
+        programs: Mapping[Variant, Program],
+        patience_s: float,
+    ) -> None:
+        """`settled` variants are not tried again. `programs` were lowered ahead."""
+        self.rows: dict[Variant, Result] = {}
+        self._device, self._form, self._effort = device, form, effort
+        self._settled = {result.algorithm: result for result in settled}
+        self._programs = dict(programs)
+        self._patience_s = patience_s
+        self._racing: list[Candidate] = []
+        self._tries: Counter[str] = Counter()
+
+    def run(self) -> Steps:
+        """Fills `rows`. Raises TooLarge and DeviceLost."""
+        yield Attempt(None, self._limit_s(runs=1))
+        target, fast = self._device.target, self._effort == "fast"
+        offers, declined = menu(self._form, target, fast=fast)
+        for name, reason in declined.items():
+            if Variant.of(name) not in self._settled:
+                self._note(Variant.of(name), "unavailable", reason)
+        missing = [offer for offer in offers if offer.variant not in self._settled]
+        wanted = [offer for offer in missing if offer.promising or not fast]
+        if self._settled and not wanted and any(r.status == "ok" for r in self._settled.values()):
+            return
+        self._compile_ahead([offer.variant for offer in wanted])
+        self._verifier = Verifier(self._device, self._form)
+        passed = [result for result in self._settled.values() if result.status == "ok"]
+        if passed:
+            incumbent = min(passed, key=lambda result: result.time_us or 0)
+            yield from self._enter(incumbent.algorithm, incumbent.baseline)
+        yield from self._enter_all(wanted)
+        if not fast:
+            yield from self._refine()
+        yield from self._decide()
+        spare = [offer for offer in missing if not self._tried(offer.variant)]
+        if not any("reproducible" in r.attributes and not r.workspace_bytes for r in passed):
+            yield from self._secure(spare)
+        self._record(spare)
+
+    def _enter_all(self, offers: Sequence[Offer]) -> Steps:
+        """The naive algorithms are slow, so effort=fast leaves them for `_secure`."""
+        for offer in offers:
+            variant = offer.variant
+            if self._effort == "fast" and (self._is_naive(variant) or self._is_hopeless(variant)):
+                continue
+            is_library = needs_device(variant) and not variant.inner
+            others: list[Candidate | Result] = [*self._racing, *self._settled.values()]
+            yield from self._enter(variant, is_library and not any(c.baseline for c in others))
+
+    def _enter(self, variant: Variant, baseline: bool = False) -> Steps:
+        """Build a variant and give it a first time."""
+        target = self._device.target
+        yield Attempt(outline(variant, target), self._limit_s(runs=2))
+        with self._blaming(variant):
+            program = self._program(variant)
+            description = describe(self._form, variant, program)
+            plan = self._device.load(program, self._form.views())
+            candidate = Candidate(description, plan, baseline)
+            yield Attempt(description, self._limit_s(runs=2))
+            run = self._verifier.runner(plan)
+            if target.kind == "cuda":
+                run()  # Loads the library's kernels, which can wait for the whole stream.
+            candidate.timings.append(self._device.time(run))
+            if candidate.time_us < _SINGLE_RUN_US:
+                candidate.timings.append(self._device.time(run))
+            self._racing.append(candidate)
+            self._tries[_lineage(variant)] += 1
+
+    def _refine(self) -> Steps:
+        """Climb from each of the leading variants through the neighbours that its family names."""
+        for _ in range(_REFINING_ROUNDS):
+            yield Attempt(None, self._limit_s(runs=0))
+            plain = [c.description.algorithm for c in fastest_first(self._racing)]
+            leaders = [variant for variant in plain if not variant.inner][:_REFINED_LEADERS]
+            neighbours = [
+                neighbour
+                for leader in leaders
+                for neighbour in FAMILIES[leader.name].refine(
+                    self._form, self._device.target, leader
+                )
+            ]
+            self._compile_ahead(neighbours)
+            for variant in neighbours:
+                if not self._tried(variant) and variant not in self._settled:
+                    yield from self._enter(variant)
+
+    def _decide(self) -> Steps:
+        """Race and verify in turns, since a wrong leader makes contenders of slower candidates."""
+        while True:
+            while heat := contenders(self._racing):
+                for candidate in heat:
+                    yield Attempt(candidate.description, self._limit_s(runs=1))
+                    with self._blaming(candidate.description.algorithm):
+                        run = self._verifier.runner(candidate.plan)
+                        candidate.timings.append(self._device.time(run))
+            unproven = next(filter(self._needs_proof, fastest_first(self._racing)), None)
+            if not unproven:
+                return
+            yield from self._verify(unproven)
+
+    def _needs_proof(self, candidate: Candidate) -> bool:
+        if candidate.verified:
+            return False
+        proven = [other for other in self._racing if other.verified]
+        # The first has been sampled only. A second one compares the whole of both outputs.
+        if len(proven) < 2 or not any(other.beats(candidate) for other in proven):
+            return True
+        if self._effort == "fast":
+            return candidate.baseline or candidate.description.algorithm in self._settled
+        best_us = min(other.time_us for other in proven)
+        return candidate.time_us < max(_SLUGGISH_US, _SLUGGISH_FACTOR * best_us)
+
+    def _verify(self, candidate: Candidate) -> Steps:
+        description, retractions = candidate.description, self._verifier.retractions
+        yield Attempt(description, self._limit_s(runs=7))
+        with self._blaming(description.algorithm):
+            alone = self._alone(description)
+            verdict = self._verifier.verify(candidate.plan, description.attributes, alone)
+            if retractions < self._verifier.retractions <= _MOST_RETRACTIONS:
+                for other in self._racing:
+                    other.error = None
+            if verdict.status == "ok":
+                update = {"attributes": verdict.attributes}
+                candidate.description = description.model_copy(update=update)
+                candidate.error = verdict.error
+            else:
+                self._racing.remove(candidate)
+                self.rows[description.algorithm] = row(description, "wrong", reason=verdict.reason)
+
+    def _alone(self, description: Description) -> Plan | None:
+        """The variant at batch 1. It may need kernels of its own, so effort=fast goes without."""
+        form, promised = self._form, "accuracy_depend_on_batch" not in description.attributes
+        if self._effort == "full" and promised and form.result != "w" and form.batch > 1:
+            with suppress(Unavailable):
+                return self._device.build(form.but(batch=1), description.algorithm)
+        return None
+
+    def _secure(self, spare: Sequence[Offer]) -> Steps:
+        """Make sure of an answer that is reproducible and needs no workspace."""
+        for offer in spare:
+            if any(candidate.verified and candidate.dependable for candidate in self._racing):
+                return
+            if self._is_naive(offer.variant):
+                yield from self._enter(offer.variant)
+                yield from self._decide()
+
+    def _record(self, spare: Sequence[Offer]) -> None:
+        for candidate in self._racing:
+            description = candidate.description
+            why = PRUNED if self._effort == "fast" else "too slow to verify"
+            reason = f"{why}: ran in {candidate.time_us:,.1f} us, behind a verified variant"
+            self.rows[description.algorithm] = (
+                candidate.result()
+                if candidate.verified
+                else row(description, "skipped", reason=reason, baseline=candidate.baseline)
+            )
+        for offer in spare:
+            if offer.variant not in self.rows:
+                self._note(offer.variant, "skipped", f"{PRUNED}: unlikely to win")
+
+    @contextmanager
+    def _blaming(self, variant: Variant) -> Iterator[None]:
+        """Whatever a variant raises is its own result, unless the device went down with it."""
+        try:
+            yield
+        except DeviceLost:
+            raise
+        except Exception as error:
+            self._device.synchronize()
+            self._racing = [c for c in self._racing if c.description.algorithm != variant]
+            if isinstance(error, Unavailable | TooLarge):
+                self._note(variant, "unavailable", str(error))
+            else:
+                self._note(variant, "failed", f"{type(error).__name__}: {error}"[:500])
+
+    def _note(self, variant: Variant, status: Status, reason: str) -> None:
+        self.rows[variant] = row(outline(variant, self._device.target), status, reason=reason)
+
+    def _tried(self, variant: Variant) -> bool:
+        return variant in self.rows or any(c.description.algorithm == variant for c in self._racing)
+
+    def _program(self, variant: Variant) -> Program:
+        if variant not in self._programs:
+            self._programs[variant] = lower(self._form, variant, self._device.target)
+        return self._programs[variant]
+
+    def _compile_ahead(self, variants: Sequence[Variant]) -> None:
+        for variant in variants:
+            if not needs_device(variant):
+                with suppress(Exception):  # It is raised again, and recorded, on entering.
+                    self._device.compile_ahead(self._program(variant).kernels)
+
+    def _is_naive(self, variant: Variant) -> bool:
+        if variant.inner or needs_device(variant):
+            return False
+        try:
+            return "naive" in describe(self._form, variant, self._program(variant)).attributes
+        except Exception:
+            return False
+
+    def _is_hopeless(self, variant: Variant) -> bool:
+        lineage = _lineage(variant)
+        kin = [c.time_us for c in self._racing if _lineage(c.description.algorithm) == lineage]
+        leader_us = min((candidate.time_us for candidate in self._racing), default=0)
+        return bool(kin) and any(
+            self._tries[lineage] >= tries and min(kin) > factor * leader_us
+            for tries, factor in _HOPELESS.items()
+        )
+
+    def _limit_s(self, runs: int) -> float:
+        target, form = self._device.target, self._form
+        peak_s = form.flops / target.fma_tflops / 1e12 + form.nbytes / target.bandwidth_gbps / 1e9
+        return self._patience_s + runs * peak_s / _SLOWEST_SHARE_OF_PEAK
+
+
+def _lineage(variant: Variant) -> str:
+    return " ".join(link.name for link in variant.chain)

@@ -1,0 +1,144 @@
+"""What a tuning measures, skips and repeats."""
+
+import numpy as np
+import pytest
+
+from convkernels.algorithms.contract import Algorithm, Offer
+from convkernels.algorithms.registry import FAMILIES
+from convkernels.choose import Constraints, choose
+from convkernels.devices.base import Timing
+from convkernels.errors import TooLarge, Unavailable, WrongResult
+from convkernels.form import Form
+from convkernels.measure.tuner import Tuner, finish
+from convkernels.problem import Problem
+from convkernels.result import Result
+from convkernels.variant import Variant
+
+FORM = Form.of(Problem.parse({"input": [2, 3, 8], "filter": [4, 3, 3]}))
+
+
+class Paced(Algorithm):
+    """The naive algorithm, reporting a chosen time. Each offer is (us, workspace, promising)."""
+
+    name, summary = "paced", ""
+    parameters = {"us": range(10**6), "workspace": range(10**6)}  # noqa: RUF012
+
+    def __init__(self, *offers):
+        self.listed, self.last_us = offers, None
+
+    def offers(self, form, target):
+        return [Offer(paced(us, workspace), promising) for us, workspace, promising in self.listed]
+
+    def refine(self, form, target, leader):
+        return [paced(leader["us"] - 20, 0)] if leader["us"] > 160 else []
+
+    def attributes(self, form, variant):
+        return {"reproducible"}
+
+    def lower(self, program, form, views, variant):
+        if variant["us"] == 13:
+            raise ArithmeticError("a bug")
+        if variant["us"] == 14:
+            raise Unavailable("not today")
+        program.scratch("int8", [variant["workspace"]])
+        program.numpy(lambda: setattr(self, "last_us", variant["us"]))
+        FAMILIES["naive"].lower(program, form, views, Variant.of("naive"))
+
+
+def paced(us, workspace):
+    return Variant.of("paced", us=us, workspace=workspace)
+
+
+@pytest.fixture
+def tune(cpu, install, monkeypatch):
+    def tune(offers, effort, known=(), **options):
+        family = Paced(*offers)
+        install(cpu, family)
+
+        def time(run):
+            family.last_us = 900
+            run()
+            return Timing(family.last_us, 1)
+
+        monkeypatch.setattr(cpu, "time", time)
+        results = finish(Tuner(cpu).tune(FORM, effort, list(known), **options))
+        return {result.algorithm: result for result in results}
+
+    return tune
+
+
+def statuses(rows):
+    return {variant.parameters.get("us", "naive"): row.status for variant, row in rows.items()}
+
+
+OFFERS = [(100, 64, True), (110, 128, True), (120, 256, True), (130, 32, True), (90, 64, False)]
+
+
+def test_fast_verifies_what_can_win_under_some_limit(tune):
+    assert statuses(tune(OFFERS, "fast")) == {
+        100: "ok",
+        110: "ok",  # The second opinion on the whole output.
+        120: "skipped",
+        130: "ok",  # Wins under a workspace limit.
+        90: "skipped",
+        "naive": "ok",  # Nothing else is reproducible without workspace.
+    }
+
+
+def test_full_makes_good_what_fast_skipped_and_then_nothing_is_missing(tune):
+    after_fast = tune(OFFERS, "fast")
+    assert tune(OFFERS, "fast", after_fast.values()) == {}
+    after_full = tune(OFFERS, "full", after_fast.values())
+    assert set(statuses(after_full).values()) == {"ok"}
+    assert len(after_full) == len(after_fast)
+    assert tune(OFFERS, "full", after_full.values()) == {}
+    assert len(tune(OFFERS, "full", after_full.values(), force=True)) == len(after_full)
+
+
+def test_a_new_variant_is_raced_against_the_incumbent_alone(cpu, tune):
+    before = tune(OFFERS, "full")
+    changed = tune([*OFFERS, (89, 0, True)], "full", before.values())
+    assert statuses(changed) == {89: "ok", 90: "ok"}
+    choice = choose([*(before | changed).values()], Constraints(cpu.target.versions))
+    assert choice.candidate.algorithm == paced(90, 64)  # A tie, so the incumbent stays.
+
+
+def test_results_of_other_versions_count_as_missing(tune):
+    old = [r.model_copy(update={"requires": {"numpy": "1"}}) for r in tune(OFFERS, "full").values()]
+    assert len(tune(OFFERS, "full", old)) == len(old)
+
+
+def test_full_climbs_through_neighbours(tune):
+    assert {200, 180, 160} < statuses(tune([(200, 0, True)], "full")).keys()
+
+
+def test_fast_gives_up_on_nothing_that_leads(tune):
+    rows = tune([(500, 0, True), (400, 0, True), (50, 0, True)], "fast")
+    assert rows[paced(50, 0)].time_us == 50
+
+
+def test_a_variant_that_raises_costs_only_itself(tune):
+    rows = tune([(13, 0, True), (14, 0, True), (100, 0, True)], "full")
+    assert statuses(rows) == {13: "failed", 14: "unavailable", 100: "ok", "naive": "ok"}
+    assert rows[paced(13, 0)].reason == "ArithmeticError: a bug"
+
+
+def test_force_does_not_retry_what_crashed(tune):
+    blamed = [Result(algorithm=paced(100, 64), status="failed")]
+    assert 100 not in statuses(tune(OFFERS, "full", blamed, force=True, blamed=blamed))
+
+
+def test_a_problem_beyond_the_memory_is_refused(device):
+    huge = Form.of(Problem.parse({"input": [2**20, 1024, 4096], "filter": [4, 1024, 3]}))
+    with pytest.raises(TooLarge, match="GiB of device memory"):
+        finish(Tuner(device).tune(huge, "fast"))
+
+
+def test_run_verifies_an_unmeasured_variant(device, planted, install):
+    install(device, planted.DropsTap())
+    form = Form.of(planted.PROBLEM)
+    inputs = {role: np.ones(form.shape(role), np.float32) for role in form.inputs}
+    with pytest.raises(WrongResult, match="drops_tap gives"):
+        Tuner(device).run(form, Variant.of("drops_tap"), inputs, verify=True)
+    outputs, _ = Tuner(device).run(form, Variant.of([*FAMILIES][-1]), inputs, verify=True)
+    assert outputs["y"].max() == 6 * 3 * 3
