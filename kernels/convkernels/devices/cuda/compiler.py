@@ -59,7 +59,8 @@ def run_nvrtc(kernel: Kernel, architecture: int, *options: str) -> tuple[bytes, 
     program = nvrtc.createProgram(translation_unit(kernel), kernel.source.name, [], [])
     try:
         nvrtc.compileProgram(program, [f"--gpu-architecture={target}", "--std=c++17", *options])
-        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+        # CuPy drops the cubin's last byte, a zero, as if it ended a string.
+        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError:
         raise CompileError(f"{kernel.name}: {nvrtc.getProgramLog(program)}") from None
     finally:
