@@ -1,0 +1,1 @@
+"""`convtune bench`: tuned winners beside PyTorch."""

@@ -1,0 +1,128 @@
+"""Layer: a convolution and its gradients, each op run by a plan or else by PyTorch."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convkernels.problem import Problem
+from convkernels.vocabulary import Op
+from convtune.torch.calls import deterministic, geometry_for, tf32_allowed
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+_convolution_backward = torch.ops.aten.convolution_backward.default
+
+
+class Counts:
+    """Ops that ran on a plan, and the reasons of calls that could not."""
+
+    def __init__(self) -> None:
+        self.replayed = 0
+        self.fallbacks: Counter[str] = Counter()
+
+
+class Layer:
+    """`runs` are `Replay.run` or stand in for it. With `reproducible`, they may run under
+    PyTorch's determinism flag."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        runs: Mapping[Op, Callable[..., Any]],
+        counts: Counts,
+        reproducible: bool = False,
+    ) -> None:
+        self.problem = problem
+        self.ops = frozenset(runs)
+        self.geometry = geometry_for(problem)
+        self._forward = runs.get("forward")
+        self._data, self._filter = runs.get("backward_data"), runs.get("backward_filter")
+        self._counts, self._reproducible = counts, reproducible
+        self._tf32 = problem.compute == "tf32"
+        self._bias_shape = problem.output[1:2] if problem.bias else None
+
+    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        output: Tensor | None = self._forward and self._try(self._forward, input, weight, bias)
+        return torch.convolution(input, weight, bias, *self.geometry) if output is None else output
+
+    def backward(
+        self,
+        grad_output: Tensor,
+        input: Tensor,
+        weight: Tensor,
+        wanted: Sequence[bool],
+        create_graph: bool,
+    ) -> Gradients:
+        data, filter, bias = wanted[:3]
+        grad_input = grad_weight = grad_bias = None
+        if create_graph:
+            self._counts.fallbacks["double backward"] += 1
+        else:
+            if data and self._data:
+                grad_input = self._try(self._data, grad_output, input, weight)
+                data = grad_input is None
+            if filter and self._filter:
+                both = self._try(self._filter, grad_output, input, weight)
+                if both is not None:
+                    grad_weight, grad_bias = both[0], both[1] if bias else None
+                    filter = bias = False
+        if data or filter or bias:
+            rest = _convolution_backward(
+                grad_output, input, weight, self._bias_shape, *self.geometry, (data, filter, bias)
+            )
+            grad_input = rest[0] if data else grad_input
+            grad_weight = rest[1] if filter else grad_weight
+            grad_bias = rest[2] if bias else grad_bias
+        return grad_input, grad_weight, grad_bias
+
+    def _try(self, run: Callable[..., Any], first: Tensor, *others: Tensor | None) -> Any:
+        # PyTorch reads its flags at each op, and they may change between forward and backward.
+        if not self._reproducible and deterministic():
+            reason = "determinism was turned on after accelerate"
+        elif self._tf32 and not tf32_allowed(first.device.type):
+            reason = "TF32 was turned off"
+        else:
+            try:
+                result = run(first, *others)
+            except Exception as error:
+                reason = _reason(error)
+            else:
+                self._counts.replayed += 1
+                return result
+        self._counts.fallbacks[reason] += 1
+        return None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ValueError) and "aligned" in str(error):
+        return "misaligned view"
+    if isinstance(error, torch.OutOfMemoryError):
+        return "out of memory"
+    # Without its figures, so that the reasons stay few.
+    words = "".join(char for char in str(error).partition("\n")[0] if not char.isdigit())
+    return f"the plan failed: {words:.100}"
+
+
+class _Convolution(torch.autograd.Function):
+    """Saves what PyTorch's convolution saves, so that a checkpoint may recompute with either."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer
+    ) -> Tensor:
+        ctx.layer = layer
+        ctx.save_for_backward(input, weight)
+        return layer.forward(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        wanted, create_graph = ctx.needs_input_grad, torch.is_grad_enabled()
+        return *ctx.layer.backward(grad_output, *ctx.saved_tensors, wanted, create_graph), None
+
+
+# Skips the Python half of `Function.apply`, which serves functorch: that never gets here.
+differentiable: Callable[[Tensor, Tensor, Tensor | None, Layer], Tensor]
+differentiable = super(torch.autograd.Function, _Convolution).apply  # type: ignore[misc]

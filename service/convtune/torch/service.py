@@ -1,0 +1,128 @@
+"""All that a job says to the service. None of it happens inside a step."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from queue import SimpleQueue
+from threading import Thread
+
+from convkernels.errors import ConvtuneError
+from convkernels.problem import Problem
+from convkernels.target import Target
+from convtune import runtime
+from convtune.client import Client, Wishes
+from convtune.connection import Unreachable
+from convtune.progress import follow
+from convtune.schemas import Answer, Job
+from convtune.torch.plans import Entry
+
+MAX_UNSEEN = 1024
+# The other layers of the same step follow within moments, and go in the same request.
+GATHER_S = 0.5
+# Tuning for a later run gives way to jobs that are waiting.
+BACKGROUND_PRIORITY = 900
+
+log = logging.getLogger("convtune.torch")
+
+
+@dataclass(frozen=True)
+class Service:
+    client: Client
+    target: Target
+    workspace_limit: int
+    reproducible: bool
+
+    def entries(self, problems: Sequence[Problem], budget_s: float) -> list[Entry]:
+        """Have the problems tuned in this order, and ask once. Times are still the service's."""
+        try:
+            failures, untuned = self._tune(problems, budget_s)
+            wishes: Wishes = {
+                "device": self.target.id,
+                "workspace_limit": self.workspace_limit,
+                "require": ["reproducible"] if self.reproducible else [],
+            }
+            ours = self.client.best_many(problems, versions=self.target.versions, **wishes)
+            anyones = self.client.best_many(problems, **wishes)
+        except ConvtuneError as error:
+            log.warning("convtune leaves %d ops to PyTorch: %s", len(problems), error)
+            return [Entry(reason=str(error), pending=True)] * len(problems)
+        return [
+            self._entry(own, best, failures.get(problem.key, untuned))
+            for problem, own, best in zip(problems, ours, anyones, strict=True)
+        ]
+
+    def submit(self, problems: Sequence[Problem], priority: int | None = None) -> Job:
+        """To a worker with this job's versions if one is alive, and otherwise to any."""
+        target = self.target
+        alike = any(
+            worker.alive and (worker.device, worker.versions) == (target.id, target.versions)
+            for worker in self.client.workers()
+        )
+        versions = target.versions if alike else None
+        return self.client.tune(
+            problems, device=target.id, versions=versions, effort="fast", priority=priority
+        )
+
+    def _tune(self, problems: Sequence[Problem], budget_s: float) -> tuple[dict[str, str], str]:
+        """The reasons of those that failed, and the reason of any other that stays untuned."""
+        try:
+            job = self.submit(problems)
+        except ConvtuneError as error:
+            # With a read token, or a full queue, what is already tuned is still worth having.
+            if isinstance(error, Unreachable):
+                raise
+            log.warning("convtune could not submit its problems: %s", error)
+            return {}, f"not tuned: {error}"
+        job = follow(self.client, job, "the model", 0 if job.detail else budget_s)
+        reasons = {failure.key: f"tuning failed: {failure.reason}" for failure in job.failures}
+        return reasons, f"not tuned: {job.detail or f'the budget of {budget_s:g} s ran out'}"
+
+    def _entry(
+        self, own: Answer | ConvtuneError, best: Answer | ConvtuneError, untuned: str
+    ) -> Entry:
+        best_us, conflict = None, None
+        if isinstance(best, Answer) and best.source != "heuristic":
+            best_us = best.time_us
+            conflict = runtime.version_conflict(runtime.description(best), self.target)
+        if isinstance(own, ConvtuneError):
+            return Entry(reason=str(own), pending=True)
+        if own.source == "heuristic":
+            reason = f"the service's answer {conflict}" if conflict else untuned
+            return Entry(reason=reason, pending=True)
+        lost_us = own.time_us - best_us if conflict and own.time_us and best_us else 0
+        return Entry(
+            answer=runtime.description(own),
+            time_us=own.time_us,
+            pytorch_us=own.baseline_us,
+            version_cost_us=max(lost_us, 0),
+        )
+
+
+class Backlog:
+    """Hands unseen problems to `handle` on another thread: each once, and a bounded number."""
+
+    def __init__(self, handle: Callable[[list[Problem]], None]) -> None:
+        self.problems: dict[str, Problem] = {}
+        self._handle = handle
+        self._queue: SimpleQueue[Problem] = SimpleQueue()
+        self._thread: Thread | None = None
+
+    def add(self, problems: list[Problem]) -> None:
+        for problem in problems:
+            if len(self.problems) < MAX_UNSEEN and problem.key not in self.problems:
+                self.problems[problem.key] = problem
+                self._queue.put(problem)
+        if self._thread is None:
+            self._thread = Thread(target=self._work, name="convtune-unseen", daemon=True)
+            self._thread.start()
+
+    def _work(self) -> None:
+        while True:
+            batch = [self._queue.get()]
+            time.sleep(GATHER_S)
+            batch += [self._queue.get() for _ in range(self._queue.qsize())]
+            try:
+                self._handle(batch)
+            except (ConvtuneError, OSError) as error:
+                log.warning("convtune could not pass on %d unseen ops: %s", len(batch), error)
