@@ -1,7 +1,7 @@
 """HTTP to a convtune service: time-outs, retries, and its errors as exceptions."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import IO, Any, TypeVar, cast, get_args
 from urllib.parse import urlencode
 
@@ -38,7 +38,7 @@ def exception_for(error: Error) -> ConvtuneError:
     if error.code == "unavailable":
         return Unavailable(error.detail)
     if error.status == 422:
-        field = error.field or "problem"
+        field = error.field or error.code.removeprefix("invalid_")
         return InvalidProblem(field, error.detail.removeprefix(f"{field}: "))
     return ServiceError(error.detail, error.code, error.status)
 
@@ -109,7 +109,7 @@ class Connection:
         """A successful response. `wait_s` is how long the service may take on top of the usual."""
         given = {name: value for name, value in (query or {}).items() if value is not None}
         try:
-            with self._pool.urlopen(
+            response = self._pool.urlopen(
                 method,
                 self.url + path + (f"?{urlencode(given)}" if given else ""),
                 body=content,
@@ -119,7 +119,8 @@ class Connection:
                 ),
                 redirect=False,
                 preload_content=not stream,
-            ) as response:
+            )
+            with closing(response):
                 if response.status >= 300:
                     raise exception_for(self.parse(Error, response))
                 yield response

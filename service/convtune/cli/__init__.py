@@ -1,10 +1,12 @@
 """The `convtune` command. Each command imports what it needs when it runs, to start quickly."""
 
+import io
 import sys
 from typing import Annotated
 
 import typer
 
+from convtune.bench.command import bench
 from convtune.cli.answers import best, results
 from convtune.cli.doctor import doctor
 from convtune.cli.exchange import export, import_
@@ -24,7 +26,7 @@ app = typer.Typer(
 )
 for panel, commands in {
     "Run the service": (serve, worker, doctor),
-    "Tune and ask": (tune, best, results, run),
+    "Tune and ask": (tune, best, results, run, bench),
     "Manage what is known": (pin, ban, export, import_),
 }.items():
     for command in commands:
@@ -57,6 +59,8 @@ def convtune(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A layer's name may not fit the locale.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="convtune")
     except Exception as error:

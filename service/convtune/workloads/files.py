@@ -35,7 +35,7 @@ def read(
 ) -> Workload:
     """JSON, CSV, ONNX or benchdnn. `batch` fills in a batch size that the file leaves open.
 
-    Raises InvalidProblem, whose field starts with the file's name and the line or node at fault.
+    Raises InvalidProblem, whose field starts with the file's name and the line or node.
     """
     if batch is not None and batch < 1:
         raise InvalidProblem("batch", "must be at least 1")
@@ -57,11 +57,12 @@ def _read(path: PurePath, data: bytes, defaults: Defaults, batch: int | None) ->
     # Sizes and field names are ASCII, so a legacy code page can spoil only a layer's name.
     text = data.decode(json.detect_encoding(data), errors="replace")
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv") or (suffix != ".json" and spreadsheet.find_header(text)):
-        return Workload.of(name, spreadsheet.rows(text), defaults)
-    if suffix in (".json", ".jsonl") or text.lstrip().startswith(("{", "[")):
+    is_table = suffix in (".csv", ".tsv")
+    if suffix in (".json", ".jsonl") or (not is_table and text.lstrip().startswith(("{", "["))):
         workload = json_text.workload(text, defaults)
         return Workload(workload.name or name, workload.layers)
+    if is_table or spreadsheet.find_header(text):
+        return Workload.of(name, spreadsheet.rows(text), defaults)
     return Workload.of(name, benchdnn.rows(text, batch), defaults)
 
 

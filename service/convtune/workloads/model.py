@@ -126,8 +126,10 @@ class Workload:
     def of(cls, name: str | None, rows: Iterable[Row], defaults: Defaults) -> Self:
         """Raises InvalidProblem, whose field starts with the place of the first bad row."""
         listed = list(islice(rows, MAX_LAYERS + 1))
-        if not 1 <= len(listed) <= MAX_LAYERS:
-            raise InvalidProblem("workload", f"must hold 1 to {MAX_LAYERS:,} problems")
+        if not listed:
+            raise InvalidProblem("problems", "there are none")
+        if len(listed) > MAX_LAYERS:
+            raise InvalidProblem("problems", f"there are more than {MAX_LAYERS:,}")
         given = defaults.model_dump(exclude_none=True)
         layers = []
         for place, fields in listed:

@@ -14,7 +14,7 @@ from convtune.workloads.model import LayerNotes, Row
 
 MAX_TITLE_LINES = 100
 _DELIMITERS = ",;\t|"
-_REMARKS = {"note", "notes", "comment", "comments", "description"}
+_REMARKS = {"note", "notes", "comment", "comments", "remark", "remarks", "description"}
 _COLUMNS = {*Problem.model_fields, *LayerNotes.model_fields, "key", *_REMARKS}
 _OTHER_TITLES = {
     "layer": "name",
@@ -33,7 +33,7 @@ class Header(NamedTuple):
 def find_header(text: str) -> Header | None:
     """The first line that names `input` and `filter`, or `key`. What is above it is a title."""
     for number, line in enumerate(islice(io.StringIO(text, newline=None), MAX_TITLE_LINES), 1):
-        if len(line) > csv.field_size_limit() or line.lstrip().startswith(("{", "[")):
+        if len(line) > csv.field_size_limit():
             return None
         for delimiter in _DELIMITERS:
             columns = [_column(cell) for cell in next(_reader([line], delimiter))]
@@ -87,7 +87,8 @@ def _check(header: Header) -> None:
 
 def _is_aside(cells: list[str], header: Header) -> bool:
     """A comment, or the header again, as where two files were joined."""
-    if cells[0].startswith("#") and (header.columns[0] != "name" or not any(cells[1:])):
+    may_be_a_layer = header.columns[0] in ("name", "") and re.search("[0-9]", "".join(cells[1:]))
+    if cells[0].startswith("#") and not may_be_a_layer:
         return True
     return [_column(cell) for cell in cells] == header.columns
 
@@ -101,9 +102,17 @@ def _fields(cells: list[str], header: Header) -> dict[str, object]:
                 column or "row", "runs on into the next line: a quote is left open"
             )
         if cell and column and column not in _REMARKS:
-            fields[column] = cell
+            fields[column] = _value(column, cell)
         elif cell and not column and index > 0:  # An untitled first column numbers the rows.
             cause = f"holds {cell!r:.40} but has no title; write a shape as 8x64x56x56, or quote it"
             raise InvalidProblem(f"column {index + 1}", cause)
     named = keys.read(str(fields.pop("key"))) if "key" in fields else {}
     return named | fields
+
+
+def _value(column: str, cell: str) -> object:
+    if column == "count" and re.fullmatch(r"[0-9]{1,3}[.,][0-9]{3}", cell):
+        raise InvalidProblem(column, f"{cell!r} is ambiguous: write it without a separator")
+    if column != "name" and re.fullmatch(r"[0-9]+(\.[0-9]+)?E\+[0-9]{1,2}", cell, re.IGNORECASE):
+        return float(cell)
+    return cell

@@ -1,0 +1,38 @@
+# Every target sets up what it needs in .venv. `make run ARGS="--port 9000"` passes options on.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The extra that fits this machine's NVIDIA driver, or nothing without a GPU.
+ifndef CUDA
+CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| awk -F. 'NR == 1 && $$1 + 0 > 0 { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
+endif
+comma := ,
+RUN_EXTRAS := onnx$(if $(CUDA),$(comma)$(CUDA))
+DEV_EXTRAS := dev,$(or $(CUDA),nvrtc)
+
+.PHONY: run test lint install
+.PRECIOUS: $(VENV)/installed-%
+
+run: $(VENV)/installed-$(RUN_EXTRAS)
+	$(BIN)/convtune serve $(ARGS)
+
+test: $(VENV)/installed-$(DEV_EXTRAS)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/installed-$(DEV_EXTRAS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/installed-$(RUN_EXTRAS)
+
+$(VENV)/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[$*]"
+	touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "convtune needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
