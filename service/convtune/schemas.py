@@ -26,14 +26,16 @@ from convkernels.problem import MAX_EXTENT, Problem
 from convkernels.result import Attributes, Measure, Result
 from convkernels.target import DeviceKind, Target
 from convkernels.variant import Name, Variant
-from convkernels.vocabulary import AnyCompute, AnyDtype, AnyLayout, Dtype, Layout, WholeNumber
+from convkernels.vocabulary import AnyCompute, AnyDtype, Dtype, Layout, WholeNumber, spelled
 
 SAFETENSORS = "application/x-safetensors"
 JSON_LINES = "application/x-ndjson"
 ALGORITHM_HEADER = "Convtune-Algorithm"
 TIME_HEADER = "Convtune-Time-Us"
-MAX_WAIT_S = 3600
+MAX_PRIORITY = 10_000
+MAX_SCALE = 3.4e38  # Scales reach kernels as float32.
 
+Layouts = Literal[Layout, "any"]
 JobStatus = Literal["queued", "running", "done", "failed", "cancelled"]
 
 
@@ -77,8 +79,7 @@ Version = Annotated[str, StringConstraints(pattern=r"^[\w.+-]{1,64}$")]
 Versions = Annotated[dict[Name, Version], BeforeValidator(_named_values), Field(max_length=200)]
 DeviceId = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f]{1,200}$")]
 Note = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$", max_length=1000)]
-# Scales reach kernels as float32.
-Scale = Annotated[float, Field(ge=-3.4e38, le=3.4e38, allow_inf_nan=False)]
+Scale = Annotated[float, Field(ge=-MAX_SCALE, le=MAX_SCALE, allow_inf_nan=False)]
 
 
 class Request(BaseModel):
@@ -125,7 +126,7 @@ class Defaults(Request):
     """Values for the fields that a body's problems leave out."""
 
     dtype: AnyDtype | None = None
-    layout: AnyLayout | Literal["any"] | None = None
+    layout: Annotated[Layouts, BeforeValidator(spelled(Layouts))] | None = None
     compute: AnyCompute | None = None
     op: str | None = Field(None, description="forward, backward_data, backward_filter or all")
 
@@ -135,12 +136,15 @@ class TuneOptions(Where, Defaults):
 
     effort: Literal["fast", "full"] = "full"
     force: bool = Field(False, description="measure again what is already known")
-    priority: Annotated[WholeNumber, Field(ge=1, le=1000)] | None = Field(
-        None, description="lower runs first"
+    priority: Annotated[WholeNumber, Field(ge=0, le=MAX_PRIORITY)] | None = Field(
+        None, description="lower runs first; 100 if left out"
     )
-    wait: Annotated[float, Field(ge=0, le=MAX_WAIT_S)] = Field(
-        0, description="seconds to wait for the job to finish"
-    )
+    wait: Measure = Field(0, description="seconds to wait for the job to finish")
+
+
+class Paging(Request):
+    after: Note | None = Field(None, description="the `next` of the page before")
+    limit: Annotated[int, Field(ge=1, le=1000)] = 100
 
 
 class Error(Response):
@@ -161,9 +165,10 @@ class Failure(Response):
 
 
 class Job(Response):
-    """`total` counts distinct canonical problems. `done` does not include `failed`."""
+    """`total` counts each op of each problem. `done` does not include `failed`."""
 
     id: str
+    name: str | None = None
     status: JobStatus
     total: int
     done: int
@@ -175,6 +180,11 @@ class Job(Response):
     @property
     def finished(self) -> bool:
         return self.status not in ("queued", "running")
+
+
+class Jobs(Response):
+    jobs: list[Job]
+    next: str | None = None
 
 
 class Answer(Response):
@@ -192,8 +202,6 @@ class Answer(Response):
     requires: dict[str, str] = {}
     spread_us: float | None = None
     host_us: float | None = None
-    baseline_us: float | None = Field(None, description="the time of cuDNN's own first choice")
-    floor_us: float | None = Field(None, description="the least that the hardware allows")
 
 
 class Answers(Response):
@@ -306,14 +314,17 @@ class Bans(Response):
 
 
 class TunedProblem(Response):
-    """A problem with results on a device, and what `/best` answers without constraints."""
+    """A problem with results on a device, and its fastest measurement before pins and bans."""
 
     key: str
     problem: Problem
     device: str
     algorithm: Variant | None = None
-    source: Source | None = None
     time_us: float | None = None
+    workspace_bytes: int | None = None
+    baseline_us: float | None = Field(None, description="the time of cuDNN's own first choice")
+    over_floor: float | None = Field(None, description="time_us over the hardware's least")
+    tuned_at: datetime
 
 
 class Problems(Response):
@@ -363,9 +374,8 @@ class Workers(Response):
 
 
 class Imported(Response):
-    """How many records of each kind were read. Merging the same file again changes nothing."""
+    """How many records of each kind were added or updated."""
 
-    devices: int = 0
     results: int = 0
     pins: int = 0
     bans: int = 0

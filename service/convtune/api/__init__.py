@@ -1,0 +1,5 @@
+"""The HTTP front end."""
+
+from convtune.api.app import create_app
+
+__all__ = ["create_app"]

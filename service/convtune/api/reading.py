@@ -1,0 +1,77 @@
+"""Queries and bodies, read strictly and within their limits."""
+
+import json
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from convkernels.errors import InvalidProblem
+from convkernels.problem import Problem
+from convtune.api.errors import too_large
+
+Model = TypeVar("Model", bound=BaseModel)
+
+PROBLEM_FIELDS = frozenset({*Problem.model_fields, "key"})
+
+
+def query_of(request: Request) -> dict[str, str]:
+    """A repeated parameter is a list: `input=1&input=3` is `input=1,3`."""
+    values: dict[str, list[str]] = {}
+    for name, value in request.query_params.multi_items():
+        values.setdefault(name, []).append(value)
+    return {name: ",".join(listed) for name, listed in values.items()}
+
+
+def validated(model: type[Model], fields: object) -> Model:
+    if not isinstance(fields, Mapping):
+        raise InvalidProblem("body", "must be a JSON object")
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise InvalidProblem.of(error) from None
+
+
+def problem_query(model: type[Model], query: Mapping[str, str]) -> tuple[Problem, Model]:
+    """The problem that a query names by its fields or its key, and the other parameters."""
+    fields = {name: value for name, value in query.items() if name in PROBLEM_FIELDS}
+    rest = validated(model, {name: query[name] for name in query.keys() - fields.keys()})
+    if "key" not in fields:
+        return Problem.parse(fields), rest
+    if others := sorted(fields.keys() - {"key"}):
+        raise InvalidProblem(others[0], "cannot stand beside `key`, which names the whole problem")
+    return Problem.from_key(fields["key"]), rest
+
+
+def take_any_layout(fields: dict[str, Any]) -> bool:
+    """Remove `layout=any`, which is a question about two problems and not a layout."""
+    asked = str(fields.get("layout")).strip().lower() == "any"
+    if asked:
+        del fields["layout"]
+    return asked
+
+
+async def chunks_of(request: Request, limit_bytes: int) -> AsyncIterator[bytes]:
+    refusal = too_large(f"the body is larger than this call's limit of {limit_bytes:,} bytes")
+    if int(request.headers.get("content-length", 0)) > limit_bytes:
+        raise refusal
+    received = 0
+    async for chunk in request.stream():
+        received += len(chunk)
+        if received > limit_bytes:
+            raise refusal
+        yield chunk
+
+
+async def read_body(request: Request, limit_bytes: int) -> bytes:
+    return b"".join([chunk async for chunk in chunks_of(request, limit_bytes)])
+
+
+def parse_json(body: bytes) -> Any:
+    """Whatever the Content-Type says (curl's default is a form's), with or without a BOM."""
+    try:
+        return from_json(body.decode(json.detect_encoding(body)))
+    except ValueError as error:
+        raise InvalidProblem("body", f"is not JSON: {error}") from None

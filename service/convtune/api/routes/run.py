@@ -1,0 +1,188 @@
+"""`/run`."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from math import prod
+from typing import Annotated, NamedTuple
+
+from anyio import to_thread
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import StreamingResponse
+
+from convkernels.errors import InvalidProblem
+from convkernels.floor import floor_us
+from convkernels.form import Form
+from convkernels.problem import Problem
+from convkernels.program import Scales
+from convkernels.result import Description, Result
+from convkernels.variant import Variant
+from convtune import schemas
+from convtune.api import tensors
+from convtune.api.chooser import Chooser
+from convtune.api.errors import Rejected, too_large
+from convtune.api.openapi import BINARY, json_body, reference, takes
+from convtune.api.reading import (
+    PROBLEM_FIELDS,
+    chunks_of,
+    parse_json,
+    problem_query,
+    query_of,
+    read_body,
+    validated,
+)
+from convtune.api.service import Service
+from convtune.settings import Settings
+from convtune.tensor_files import as_lists
+from convtune.worker.link import Reply, RunFailed, RunOrder, run_on
+
+router = APIRouter(tags=["running"])
+
+# A number in a JSON answer costs about 50 bytes while the answer is built.
+MAX_JSON_OUTPUTS = 2**22
+
+_EXAMPLE = {
+    "problem": {"input": [1, 1, 4], "filter": [1, 1, 2]},
+    "tensors": {"input": [[[1, 2, 3, 4]]], "filter": [[[1, 10]]]},
+}
+_BODIES = json_body(reference(schemas.RunRequest), _EXAMPLE) | {schemas.SAFETENSORS: BINARY}
+_FAILURES = {
+    "wrong_result": (409, "wrong_result"),
+    "too_large": (413, "too_large"),
+    "timeout": (422, "too_slow"),
+    "crashed": (500, "crashed"),
+}
+
+
+class Run(NamedTuple):
+    problem: Problem
+    options: schemas.RunOptions
+    inputs: tensors.Inputs
+
+
+async def _stack() -> AsyncIterator[AsyncExitStack]:
+    """FastAPI leaves a dependency only once the response has been sent."""
+    async with AsyncExitStack() as stack:
+        yield stack
+
+
+@router.post(
+    "/run",
+    response_model=schemas.RunResult,
+    responses={200: {"content": {schemas.SAFETENSORS: BINARY}}},
+    openapi_extra=takes(Problem, schemas.RunOptions, body=_BODIES),
+)
+async def run(request: Request, until_sent: Annotated[AsyncExitStack, Depends(_stack)]) -> Response:
+    """Compute on a worker. A safetensors body has its problem in the query."""
+    service, query = Service.of(request), query_of(request)
+    if service.runs.locked():
+        raise Rejected(429, "busy", f"{service.settings.max_runs} runs are under way already")
+    await until_sent.enter_async_context(service.runs)
+    kind = request.headers.get("content-type", "")
+    named = not PROBLEM_FIELDS.isdisjoint(query)
+    if "safetensors" in kind or "octet-stream" in kind or (named and "json" not in kind):
+        asked = await _read_safetensors(request, query)
+        variant, reply = await until_sent.enter_async_context(_running(service, asked))
+        return _as_safetensors(asked.problem, variant, reply)
+    options = validated(schemas.RunOptions, query)
+    body = await read_body(request, service.settings.max_body_bytes)
+    asked = await to_thread.run_sync(_read_json, service.settings, body, options)
+    async with _running(service, asked) as (variant, reply):
+        content = b"".join([chunk async for chunk in reply.chunks])
+    return await to_thread.run_sync(_as_json, asked.problem, variant, reply.time_us, content)
+
+
+async def _read_safetensors(request: Request, query: dict[str, str]) -> Run:
+    problem, options = problem_query(schemas.RunOptions, query)
+    settings = Service.of(request).settings
+    _check_size(problem, settings)
+    body = chunks_of(request, settings.max_tensor_bytes + tensors.MAX_HEADER_BYTES)
+    return Run(problem, options, await tensors.from_safetensors(problem, body))
+
+
+def _read_json(settings: Settings, body: bytes, options: schemas.RunOptions) -> Run:
+    given = validated(schemas.RunRequest, parse_json(body))
+    for name in ("algorithm", "scales"):
+        if getattr(given, name) and getattr(options, name):
+            raise InvalidProblem(name, "is given both in the query and in the body")
+        if getattr(given, name):
+            options = options.model_copy(update={name: getattr(given, name)})
+    _check_size(given.problem, settings)
+    if sum(prod(tensor.shape) for tensor in given.problem.outputs.values()) > MAX_JSON_OUTPUTS:
+        raise too_large(f"JSON carries up to {MAX_JSON_OUTPUTS:,} outputs; use safetensors")
+    return Run(given.problem, options, tensors.from_lists(given.problem, given.tensors))
+
+
+def _check_size(problem: Problem, settings: Settings) -> None:
+    nbytes, limit = tensors.nbytes(problem.inputs | problem.outputs), settings.max_tensor_bytes
+    if nbytes > limit:
+        raise too_large(f"the tensors take {nbytes:,} bytes, and the limit is {limit:,}")
+
+
+def _scales(problem: Problem, given: schemas.RunScales | None) -> Scales:
+    """A scale that would be ignored is an error: the caller expects another result."""
+    given = given or schemas.RunScales()
+    for name, value in given:
+        if value != 1 and name == "residual" and "residual" not in problem.inputs:
+            raise InvalidProblem("scales.residual", "needs a forward op with a residual")
+        if value != 1 and name != "residual" and problem.dtype != "int8":
+            raise InvalidProblem(f"scales.{name}", "is for int8 alone")
+    if abs(product := given.input * given.filter) > schemas.MAX_SCALE:
+        raise InvalidProblem("scales.filter", "times the input's scale is too large for float32")
+    return Scales(product, given.residual, given.output)
+
+
+@asynccontextmanager
+async def _running(service: Service, asked: Run) -> AsyncIterator[tuple[Variant, Reply]]:
+    scales = _scales(asked.problem, asked.options.scales)
+    chooser = await service.chooser(asked.options)
+    chosen = await to_thread.run_sync(_choose, chooser, asked, service.settings.max_run_s)
+    workers = await to_thread.run_sync(service.store.fleet.runners, chooser.device, chosen.requires)
+    order = RunOrder(
+        key=asked.problem.key,
+        algorithm=chosen.algorithm,
+        inputs=asked.inputs.names,
+        scales=scales,
+        verify=not isinstance(chosen, Result),
+    )
+    try:
+        async with run_on(service.to_workers, workers, order, asked.inputs.chunks) as reply:
+            yield chosen.algorithm, reply
+    except RunFailed as failure:
+        if failure.code in _FAILURES:
+            raise Rejected(*_FAILURES[failure.code], failure.detail) from None
+        field = "algorithm" if failure.code == "unavailable" else "tensors"
+        raise InvalidProblem(field, failure.detail) from None
+
+
+def _choose(chooser: Chooser, asked: Run, limit_s: float) -> Description:
+    variant = asked.options.algorithm or chooser.answer(asked.problem).algorithm
+    chosen = chooser.named(asked.problem, variant)
+    known_us = chosen.time_us if isinstance(chosen, Result) else None
+    least_s = (known_us or floor_us(Form.of(asked.problem), chooser.target)) / 1e6
+    if least_s > limit_s:
+        detail = f"it would take {least_s:,.3g} s or more, and a run may take {limit_s:g} s"
+        raise Rejected(422, "too_slow", detail)
+    return chosen
+
+
+def _as_json(problem: Problem, variant: Variant, time_us: float, content: bytes) -> Response:
+    outputs = as_lists(tensors.to_arrays(problem, content))
+    result = schemas.RunResult(tensors=outputs, algorithm=variant, time_us=time_us)
+    return Response(result.model_dump_json(), media_type="application/json")
+
+
+def _as_safetensors(problem: Problem, variant: Variant, reply: Reply) -> Response:
+    algorithm, time_us = str(variant), str(reply.time_us)
+    header = tensors.safetensors_header(problem, {"algorithm": algorithm, "time_us": time_us})
+
+    async def chunks() -> AsyncIterator[bytes]:
+        yield header
+        async for chunk in reply.chunks:
+            yield chunk
+
+    headers = {
+        "Content-Length": str(len(header) + tensors.nbytes(problem.outputs)),
+        schemas.ALGORITHM_HEADER: algorithm,
+        schemas.TIME_HEADER: time_us,
+    }
+    return StreamingResponse(chunks(), headers=headers, media_type=schemas.SAFETENSORS)
