@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
-from convtune.cli.output import note, printable, progress
+from convtune.terminal import note, printable, progress
 
 if TYPE_CHECKING:
     from convtune.client import Client

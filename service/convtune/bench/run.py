@@ -16,9 +16,9 @@ from convtune import runtime
 from convtune.bench.cases import Case
 from convtune.bench.own_server import own_server
 from convtune.bench.sheet import Measurement, Row, Sheet
-from convtune.cli.output import progress
 from convtune.client import Client
 from convtune.progress import follow
+from convtune.terminal import progress
 from convtune.workloads.model import MAX_LAYERS
 
 

@@ -6,7 +6,7 @@ from statistics import geometric_mean, median
 from typing import NamedTuple
 
 from convtune.bench.sheet import Row, Sheet
-from convtune.cli.output import counted, print_table, say
+from convtune.terminal import counted, print_table, say
 
 LISTED = 12
 

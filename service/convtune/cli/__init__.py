@@ -11,11 +11,11 @@ from convtune.cli.answers import best, results
 from convtune.cli.doctor import doctor
 from convtune.cli.exchange import export, import_
 from convtune.cli.options import flattened
-from convtune.cli.output import note
 from convtune.cli.processes import serve, worker
 from convtune.cli.rules import ban, pin
 from convtune.cli.run import run
 from convtune.cli.tune import tune
+from convtune.terminal import note
 
 FAILED, BAD_INPUT = 1, 2
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import typer
 
 from convtune.cli.options import Service, Where, Wishes
-from convtune.cli.output import (
+from convtune.cli.shapes import Key, Shape, Source, is_key
+from convtune.terminal import (
     counted,
     duration,
     error_ratio,
@@ -16,7 +17,6 @@ from convtune.cli.output import (
     say,
     size,
 )
-from convtune.cli.shapes import Key, Shape, Source, is_key
 
 if TYPE_CHECKING:
     from convkernels.errors import ConvtuneError
@@ -52,11 +52,6 @@ def best(*, source: Source = None, shape: Shape, wishes: Wishes, service: Servic
         raise typer.Exit(1)
 
 
-def _gain(answer: "Answer") -> str | None:
-    known = answer.baseline_us and answer.time_us
-    return f"{(answer.baseline_us or 0) / (answer.time_us or 1):.2f}x" if known else None
-
-
 def _show_answer(answer: "Answer") -> None:
     facts = {
         "problem": answer.key,
@@ -64,7 +59,6 @@ def _show_answer(answer: "Answer") -> None:
         "algorithm": answer.algorithm,
         "source": answer.source,
         "time": duration(answer.time_us),
-        "over cuDNN": _gain(answer),
         "workspace": size(answer.workspace_bytes),
         "error": error_ratio(answer.error),
         "attributes": ", ".join(sorted(answer.attributes)),
@@ -94,14 +88,14 @@ def _show_outcomes(outcomes: "Outcomes") -> None:
     times_us = []
     for entry, answer in outcomes:
         if isinstance(answer, Exception):
-            rows.append((entry.name, entry.problem.key, entry.count, None, None, None, answer))
+            rows.append((entry.name, entry.problem.key, entry.count, None, None, answer))
             continue
         named = f"{answer.algorithm}{'' if answer.source == 'measured' else f' ({answer.source})'}"
-        figures = duration(answer.time_us), _gain(answer), size(answer.workspace_bytes)
+        figures = duration(answer.time_us), size(answer.workspace_bytes)
         rows.append((entry.name, answer.key, entry.count, *figures, named))
         if answer.time_us is not None:
             times_us.append(answer.time_us * entry.count)
-    columns = ("layer", "problem", ">count", ">time", ">over cuDNN", ">workspace", "algorithm")
+    columns = ("layer", "problem", ">count", ">time", ">workspace", "algorithm")
     print_table(columns, rows)
     total = f", {duration(sum(times_us))} in all, weighted by count" if times_us else ""
     say(f"{len(times_us)} of {counted(len(rows), 'problem')} measured{total}")

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import typer
 
 from convtune.cli.options import Database, Json
-from convtune.cli.output import counted, print_json, print_table
 from convtune.cli.processes import settings_with
+from convtune.terminal import counted, print_json, print_table
 
 _OLDEST_CUDA = 12
 

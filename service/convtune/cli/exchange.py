@@ -10,7 +10,7 @@ from typing import IO, Annotated
 import typer
 
 from convtune.cli.options import Service
-from convtune.cli.output import counted, print_json, progress, say
+from convtune.terminal import counted, print_json, progress, say
 
 STANDARD = Path("-")
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from convtune.cli.options import Device, Service, Text, given
-from convtune.cli.output import note, print_json, print_table
 from convtune.cli.shapes import Key, Shape
+from convtune.terminal import note, print_json, print_table
 
 if TYPE_CHECKING:
     from convtune.schemas import Ban, Pin

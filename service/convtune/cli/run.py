@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from convtune.cli.options import Service, Text, Wishes
-from convtune.cli.output import duration, print_json, print_table, say
 from convtune.cli.shapes import Key, Shape
+from convtune.terminal import duration, print_json, print_table, say
 
 if TYPE_CHECKING:
     from convkernels.arrays import Array

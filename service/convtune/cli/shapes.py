@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from convtune.cli.options import Text, given, option
-from convtune.cli.output import note
+from convtune.terminal import note
 
 if TYPE_CHECKING:
     from convkernels.problem import Problem

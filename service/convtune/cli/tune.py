@@ -1,17 +1,16 @@
 """`convtune tune`."""
 
-import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from convtune.cli.options import Service, Where, given
-from convtune.cli.output import counted, note, print_json, print_table, printable, progress, say
 from convtune.cli.shapes import SOURCE_HELP, Shape
+from convtune.progress import follow
+from convtune.terminal import counted, note, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from convtune.client import Client
     from convtune.schemas import Job
     from convtune.workloads import Workload
 
@@ -60,7 +59,10 @@ def tune(
             for workload in workloads:
                 jobs.append(client.tune(workload, **given(search), **where.keywords()))
             if wait:
-                jobs = [_follow(client, *pair) for pair in zip(workloads, jobs, strict=True)]
+                jobs = [
+                    follow(client, job, workload.name or counted(job.total, "problem"))
+                    for workload, job in zip(workloads, jobs, strict=True)
+                ]
         except KeyboardInterrupt:
             for job in jobs:
                 client.cancel(job)
@@ -80,27 +82,6 @@ def _list_problems(workloads: "list[Workload]", as_json: bool) -> None:
     rows = [(entry.layer, entry.name, entry.count, entry.problem.key) for entry in entries]
     print_table((">layer", "name", ">count", "problem"), rows)
     note(f"{counted(len(rows), 'problem')} read, nothing submitted")
-
-
-def _follow(client: "Client", workload: "Workload", job: "Job") -> "Job":
-    if job.finished:
-        return job
-    title = f"Tuning {workload.name or counted(job.total, 'problem')} on {job.device}"
-    told: set[str] = set()
-
-    def show(job: "Job") -> None:
-        finished = job.done + job.failed
-        bar.update(task, completed=finished)
-        # A log gets a line for each tenth of the job, in place of the bar.
-        tenth = "" if sys.stderr.isatty() else str(10 * finished // job.total)
-        for event, line in ((job.detail, job.detail), (tenth, f"{title}: {finished}/{job.total}")):
-            if event and line and event not in told:
-                told.add(event)
-                note(line)
-
-    with progress() as bar:
-        task = bar.add_task(printable(title), total=job.total)
-        return client.wait(job, on_progress=show)
 
 
 def _report(workload: "Workload", job: "Job", as_json: bool) -> None:

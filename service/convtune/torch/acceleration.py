@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from convkernels.errors import DeviceError, InvalidProblem
 from convkernels.problem import Problem
-from convtune.cli.output import note
 from convtune.client import Client
 from convtune.json_files import read_json, write_json
+from convtune.terminal import note
 from convtune.torch import calls, intercept, ops
 from convtune.torch.decision import Verdict
 from convtune.torch.layer import Counts
