@@ -1,6 +1,7 @@
 """The lines of an export file: a header, then devices, forms, pins and bans, in JSON Lines."""
 
 import json
+import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from typing import IO, Annotated, Literal, Self
@@ -18,6 +19,7 @@ from convtune.store.records import Effort, platform_id
 
 VERSION = 1
 HEADER = json.dumps({"format": "convtune", "version": VERSION}).encode() + b"\n"
+_LATER_HEADER = re.compile(rb'\{\s*"(format|version)"')
 MAX_LINE_BYTES = 32 * 2**20
 
 DeviceId = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,200}$")]
@@ -118,7 +120,7 @@ def read_lines(file: IO[bytes]) -> Iterator[Line]:
         try:
             if len(raw) > MAX_LINE_BYTES:
                 raise ValueError(f"is longer than {MAX_LINE_BYTES >> 20} MiB")
-            if text and (not headed or text.startswith(HEADER[:9])):
+            if text and (not headed or _LATER_HEADER.match(text)):
                 _check_header(text)
                 headed = True
             elif text:

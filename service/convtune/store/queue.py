@@ -43,7 +43,7 @@ class Queue:
             upcoming = [(task.problem, _effort(task)) for task in head]
         known = Results(self._database).of(worker.device, row.form)
         problem = Problem.from_key(row.problem)
-        return Task(row.id, problem, _effort(row), row.force, known, upcoming)
+        return Task(row.id, problem, _effort(row), row.force, row.losses, known, upcoming)
 
     def holds(self, task: Task, worker: Worker) -> bool:
         """False once the task is cancelled or has gone to another worker."""

@@ -108,6 +108,8 @@ class Task:
     problem: Problem
     effort: Effort
     force: bool
+    losses: int
+    """How many workers have died on it."""
     known: Sequence[Result]
     upcoming: Sequence[tuple[str, Effort]]
     """The problem keys and efforts of the tasks that come next."""

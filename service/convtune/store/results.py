@@ -92,9 +92,7 @@ def record(
     A result replaces all that the platform could see of its variant. Other versions keep theirs.
     """
     moment = now(connection)
-    target = parse_target(
-        connection.execute(platforms.select().filter_by(id=platform)).one().target
-    )
+    target = parse_target(connection.scalar(sa.select(platforms.c.target).filter_by(id=platform)))
     form_id = touch_form(connection, target.id, aliases[0])
     latest = {result.algorithm: result for result in found}
     kept, replaced = [], []

@@ -27,12 +27,17 @@ def migrate(database: Database) -> None:
     if database.file:
         _turn_on_wal(database)
     if behind:
-        with database.write() as connection:
-            config = Config(attributes={"connection": connection})
-            config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-            command.upgrade(config, "head")
+        upgrade(database, "head")
     with database.reachable():
         DBOS.migrate(database.url.render_as_string(hide_password=False))
+
+
+def upgrade(database: Database, revision: str) -> None:
+    """In one transaction."""
+    with database.write() as connection:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+        command.upgrade(config, revision)
 
 
 def inspect_database(settings: Settings) -> str:

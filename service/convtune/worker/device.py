@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import c_bool
 from multiprocessing.connection import wait
@@ -107,7 +107,9 @@ class DeviceProcess:
         assert self._target is not None
         return self._target
 
-    def tune(self, order: Tune, unwanted: threading.Event) -> list[Result]:
+    def tune(
+        self, order: Tune, unwanted: threading.Event, on_start: Callable[[], None]
+    ) -> list[Result]:
         """Raises ChildLost, Interrupted, or the tuner's own error."""
         tuning_in = None
         while True:
@@ -119,6 +121,7 @@ class DeviceProcess:
                 # A run may have cost the child that held the paused tuning.
                 child.send(Resume() if child is tuning_in else order)
                 tuning_in = child
+                on_start()
                 outcome = self._follow(child, unwanted)
             if not isinstance(outcome, Paused):
                 return outcome

@@ -5,7 +5,8 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from convkernels.errors import ConvtuneError, DeviceError
@@ -40,8 +41,14 @@ class TaskRunner:
         self._device = device
         self._stopping = stopping
         self._current: tuple[Task, threading.Event] | None = None
+        self._storing = threading.Thread()
+        self._next_began = threading.Event()
+        self._working = False
         self.redeemed = 0
-        self.busy = False
+
+    @property
+    def busy(self) -> bool:
+        return self._working or self._storing.is_alive()
 
     def redeem(self, ticket: str) -> None:
         """The body of the DBOS workflow. It never returns once the worker is stopping.
@@ -49,18 +56,12 @@ class TaskRunner:
         That keeps DBOS from giving this worker more, and leaves the ticket to be recovered.
         """
         self.redeemed += 1
-        self.busy = True
-        try:
+        self._working = True
+        with _or_die():
             claim = self._store.queue.claim
             if not self._stopping.is_set() and (task := _insist(lambda: claim(ticket, self._me))):
                 self._work(task)
-        except Exception:
-            # Dying hands the task to the recovery, which fails it if this keeps happening.
-            _log.exception("worker failed")
-            os._exit(1)
-        finally:
-            self._current = None
-            self.busy = False
+        self._current, self._working = None, False
         if self._stopping.is_set():
             threading.Event().wait()
 
@@ -89,8 +90,28 @@ class TaskRunner:
             return
         except ConvtuneError as error:
             failure = str(error)
+        if self._storing.is_alive():
+            self._storing.join()
+        outcome = (task, found, failure, time.monotonic() - began)
+        # The results are stored while the device works on the next task, unless that one may be
+        # the killer of this task's last worker.
+        if task.upcoming and not task.losses:
+            self._next_began.clear()
+            self._storing = threading.Thread(target=self._finish_later, args=outcome, daemon=True)
+            self._storing.start()
+        else:
+            self._finish(*outcome)
+
+    def _finish_later(
+        self, task: Task, found: list[Result], failure: str | None, seconds: float
+    ) -> None:
+        self._next_began.wait(0.1)
+        with _or_die():
+            self._finish(task, found, failure, seconds)
+
+    def _finish(self, task: Task, found: list[Result], failure: str | None, seconds: float) -> None:
         _insist(lambda: self._store.queue.finish(task, self._me, found, failure))
-        facts = {"problem": task.problem.key, "seconds": round(time.monotonic() - began, 3)}
+        facts = {"problem": task.problem.key, "seconds": round(seconds, 3)}
         if failure:
             _log.warning("task failed", extra=facts | {"reason": failure})
         else:
@@ -109,7 +130,7 @@ class TaskRunner:
             known = [*task.known, *blamed]
             try:
                 order = Tune(form, task.effort, known, task.force, blamed, upcoming)
-                return [*blamed, *self._device.tune(order, unwanted)]
+                return [*blamed, *self._device.tune(order, unwanted, self._next_began.set)]
             except ChildLost as loss:
                 suspect = loss.candidate and loss.candidate.algorithm
                 facts = {"problem": task.problem.key, "algorithm": suspect, "reason": str(loss)}
@@ -135,6 +156,16 @@ class TaskRunner:
         tried = sorted(latest.values(), key=lambda result: result.status == "unavailable")
         reasons = "; ".join(f"{result.algorithm}: {result.reason}" for result in tried[:3])
         return f"no algorithm passed ({reasons})"
+
+
+@contextmanager
+def _or_die() -> Iterator[None]:
+    """Dying hands the task to the recovery, which fails it if that keeps happening."""
+    try:
+        yield
+    except Exception:
+        _log.exception("worker failed")
+        os._exit(1)
 
 
 def _insist(call: Callable[[], T]) -> T:
