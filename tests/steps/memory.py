@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from convkernels.arrays import NUMPY_DTYPES, array_at
+from convkernels.plan import UNSCALED
 from convkernels.program import Program
 from convkernels.view import View
 
@@ -30,17 +31,21 @@ def seen(buffer, view):
     return array_at(buffer.ctypes.data + view.offset_bytes, view)
 
 
-def run(device, write_steps, buffers):
-    """The buffers' contents after the steps."""
+def run_steps(device, write_steps, buffers):
     program = Program(device.target)
     write_steps(program)
+    return run(device, program, buffers)
+
+
+def run(device, program, buffers, scales=UNSCALED):
+    """The buffers' contents after the program."""
     plan = device.load(program, {})
     memory = {name: device.allocate(values.nbytes) for name, values in buffers.items()}
     workspace = device.allocate(plan.workspace_bytes)
     device.set_bytes(workspace.address, 0xFF, workspace.nbytes)
     for name, values in buffers.items():
         device.write(memory[name].address, values)
-    plan.run({name: held.address for name, held in memory.items()}, *workspace[:2])
+    plan.run({name: held.address for name, held in memory.items()}, *workspace[:2], 0, scales)
     after = {name: np.empty_like(values) for name, values in buffers.items()}
     for name, values in after.items():
         device.read(memory[name].address, values)

@@ -6,7 +6,7 @@ import pytest
 
 from convkernels.steps.copy import clear, copy
 from convkernels.steps.move import Bound
-from tests.steps.memory import filled, random_view, run, seen
+from tests.steps.memory import filled, random_view, run_steps, seen
 
 DTYPES = ["float32", "float16", "bfloat16", "bfloat16", "int8", "int32"]
 
@@ -39,7 +39,7 @@ def within(bounds, shape):
 def test_copy_writes_what_the_bounds_say_and_nothing_else(device, seed):
     source, target, zero, skip = random_copy(seed)
     buffers = {"source": filled(source, 1), "target": filled(target, 2)}
-    after = run(device, lambda p: copy(p, source, target, zero=zero, skip=skip), buffers)
+    after = run_steps(device, lambda p: copy(p, source, target, zero=zero, skip=skip), buffers)
     values = seen(buffers["source"], source).astype(float) * within(zero, source.shape)
     written = within(skip, target.shape)
     seen(buffers["target"], target)[written] = values[written]
@@ -50,6 +50,6 @@ def test_copy_writes_what_the_bounds_say_and_nothing_else(device, seed):
 def test_clear_leaves_the_gaps_alone(device, seed):
     _, target, _, _ = random_copy(seed)
     buffers = {"target": filled(target, 2)}
-    after = run(device, lambda program: clear(program, target), buffers)
+    after = run_steps(device, lambda program: clear(program, target), buffers)
     seen(buffers["target"], target)[...] = 0
     np.testing.assert_array_equal(after["target"].astype(float), buffers["target"].astype(float))

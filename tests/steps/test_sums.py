@@ -6,7 +6,7 @@ import pytest
 from convkernels.form import Form
 from convkernels.problem import Problem
 from convkernels.steps.sums import bias_gradient, sum_partials
-from tests.steps.memory import filled, random_view, run, seen
+from tests.steps.memory import filled, random_view, run_steps, seen
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -17,7 +17,7 @@ def test_partials_sum_into_any_view(device, seed):
     partials = random_view(rng, "partials", "float32", [*leading, *shape])
     result = random_view(rng, "result", rng.choice(["float32", "float16"]), shape)
     buffers = {"partials": filled(partials, 1), "result": filled(result, 2)}
-    after = run(device, lambda program: sum_partials(program, partials, result), buffers)
+    after = run_steps(device, lambda program: sum_partials(program, partials, result), buffers)
     expected = seen(buffers["partials"], partials).sum(axis=tuple(range(len(leading))))
     seen(buffers["result"], result)[...] = expected
     np.testing.assert_array_equal(after["result"], buffers["result"])
@@ -37,4 +37,6 @@ def test_bias_gradient_sums_each_channel(device, shape, layout, workspace):
         assert workspace or program.workspace_bytes == 0
 
     expected = seen(buffers["y"], views["y"]).astype(float).sum(axis=(0, 2, 3, 4))
-    np.testing.assert_array_equal(run(device, steps, buffers)["grad_bias"][: shape[1]], expected)
+    np.testing.assert_array_equal(
+        run_steps(device, steps, buffers)["grad_bias"][: shape[1]], expected
+    )

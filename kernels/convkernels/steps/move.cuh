@@ -42,15 +42,14 @@ template <class Convert>
 INLINE void move(const Source* source, Result* target, const Route& route, Convert convert) {
   const Index first = Index(blockIdx.x) * (THREADS * REPEATS) + threadIdx.x;
   Place<TRACKS> blocks[REPEATS];
-  Vector<Source, LOAD_WIDTH> loaded[REPEATS][LOADS] = {};
+  Packed<Source, LOAD_WIDTH> loaded[REPEATS][LOADS] = {};
 #pragma unroll
   for (int r = 0; r < REPEATS; ++r) {
     blocks[r] = route.walk(first + r * THREADS);
 #pragma unroll
     for (int l = 0; l < LOADS; ++l)
-      if (first + r * THREADS < route.walk.count && inside<BOUNDS>(route, blocks[r], route.loads[l]))
-        loaded[r][l] =
-            load_vector<LOAD_WIDTH>(source + (blocks[r].on[SOURCE] + route.loads[l].on[SOURCE]));
+      if ((first + r * THREADS < route.walk.count) & inside<BOUNDS>(route, blocks[r], route.loads[l]))
+        loaded[r][l].load(source + (blocks[r].on[SOURCE] + route.loads[l].on[SOURCE]));
   }
 #pragma unroll
   for (int r = 0; r < REPEATS; ++r) {
@@ -65,7 +64,7 @@ INLINE void move(const Source* source, Result* target, const Route& route, Conve
 #pragma unroll
       for (int i = 0; i < STORE_WIDTH; ++i) {
         const int element = loaded_as(s * STORE_WIDTH + i);
-        const Source value = loaded[r][element / LOAD_WIDTH].at[element % LOAD_WIDTH];
+        const Source value = loaded[r][element / LOAD_WIDTH][element % LOAD_WIDTH];
         values.at[i] = convert(value, channel + route.channels[i], offset + i);
       }
       if constexpr (same_type<Value, Result>) store_vector(target + offset, values);

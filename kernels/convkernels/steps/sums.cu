@@ -31,16 +31,15 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
   double totals[KEPT_WIDTH] = {};
   const Index stride = lanes * gridDim.y, count = active ? nests.summed.count : 0;
   for (Index first = blockIdx.y * lanes + lane; first < count; first += stride * IN_FLIGHT) {
-    Vector<Source, WIDTH> terms[IN_FLIGHT] = {};
+    Packed<Source, WIDTH> terms[IN_FLIGHT] = {};
 #pragma unroll
     for (int t = 0; t < IN_FLIGHT; ++t)
       if (first + t * stride < count)
-        terms[t] = load_vector<WIDTH>(
-            source + (place.on[SOURCE] + nests.summed(first + t * stride).on[SOURCE]));
+        terms[t].load(source + (place.on[SOURCE] + nests.summed(first + t * stride).on[SOURCE]));
     float recent[KEPT_WIDTH] = {};
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT * WIDTH; ++i)
-      recent[i % KEPT_WIDTH] += widen(terms[i / WIDTH].at[i % WIDTH]);
+      recent[i % KEPT_WIDTH] += widen(terms[i / WIDTH][i % WIDTH]);
 #pragma unroll
     for (int i = 0; i < KEPT_WIDTH; ++i) totals[i] += recent[i];
   }

@@ -1,0 +1,1 @@
+"""Convolution through the Fourier transform."""
