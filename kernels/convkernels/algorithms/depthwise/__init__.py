@@ -1,0 +1,1 @@
+"""Depthwise convolutions: every group has one channel on at least one side."""

@@ -1,0 +1,88 @@
+// Depthwise forward and data gradient, with a tile of sums in each thread.
+//
+// A window of 3x3 is bound by memory: boxes arrive ahead of their use, in 16-byte pieces. From 5x5
+// on the bound is the issue of FMAs, and large tiles keep other instructions to about one in six.
+
+#include "register_tile.cuh"
+#include "apply.cuh"
+
+// The block's filters, as floats. A lane reads a row of a chunk in 16-byte pieces.
+constexpr int FILTER_ROW = ceil_div(Width::UNROLL * VECTOR, 4) * 4;
+constexpr int FILTER_CHUNK = Height::UNROLL * FILTER_ROW;
+
+using Sums = float[Height::TILE][Width::TILE * VECTOR];
+
+// Each thread takes rows of chunks. It reads several before it writes any, to wait only once.
+INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
+  constexpr uint32 ROWS = FAN_IN * CHUNKS * Height::UNROLL;
+  constexpr int ROUNDS = ceil_div(LANES * ROWS, THREADS), MOST = ceil_div(32, FILTER_ROW);
+  constexpr int AT_ONCE = ROUNDS < MOST ? ROUNDS : MOST;
+  const uint32 count = min(LANES, (CHANNELS - first_channel) / VECTOR) * ROWS;
+#pragma unroll 1
+  for (uint32 start = threadIdx.x; start < count; start += AT_ONCE * THREADS) {
+    Vector<float, FILTER_ROW> taps[AT_ONCE] = {};
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const uint32 index = start + i * THREADS, step = index % ROWS / Height::UNROLL;
+      const uint32 pair = (first_channel + index / ROWS * VECTOR) * FAN_IN + step / CHUNKS;
+      const Chunk chunk = Chunk::of(step % CHUNKS);
+      const int row = chunk.row * Height::UNROLL + index % Height::UNROLL, column = chunk.column * Width::UNROLL;
+      const T* const from = w + filter_offset(pair, chunk.depth, row, column);
+#pragma unroll
+      for (int k = 0; k < Width::UNROLL * VECTOR; ++k)
+        if (index < count && column + k / VECTOR < Width::WINDOW)
+          taps[i].at[k] = widen(from[k % VECTOR * W_STRIDE[0] + k / VECTOR * (REVERSED ? -1 : 1) * W_STRIDE[4]]);
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const uint32 index = start + i * THREADS;
+      uint32* const to = filters + index / ROWS * FILTER_PITCH + index % ROWS * FILTER_ROW;
+      if (index < count) *reinterpret_cast<Vector<float, FILTER_ROW>*>(to) = taps[i];
+    }
+  }
+}
+
+INLINE void add_chunk(Sums& sums, const T* source, const uint32* filter, const Patch& patch, bool last_chunk) {
+  constexpr int LAST_TAPS = Width::WINDOW - (Width::CHUNKS - 1) * Width::UNROLL;
+  Vector<float, 4> taps[Height::UNROLL][FILTER_ROW / 4];
+  // A row of taps is read as late as can be, so that only a tile's height of them hold registers.
+  const auto begin = [&](int row) {
+#pragma unroll
+    for (int tap_row = 0; tap_row < Height::UNROLL; ++tap_row) {
+      if (row != (tap_row * Height::DILATION + Height::PHASE) / Height::DOWN / Height::SPACING) continue;
+#pragma unroll
+      for (int i = 0; i < FILTER_ROW / 4; ++i)
+        taps[tap_row][i] = reinterpret_cast<const Vector<float, 4>*>(filter + tap_row * FILTER_ROW)[i];
+    }
+  };
+  sweep(source, patch, begin, [&](int i, int j, int tap_row, int tap, const float* values) {
+    if (tap >= LAST_TAPS && last_chunk) return;
+#pragma unroll
+    for (int v = 0; v < VECTOR; ++v) {
+      const int at = tap * VECTOR + v;
+      float& sum = sums[i][j * VECTOR + v];
+      sum = fmaf(values[v], taps[tap_row][at / 4].at[at % 4], sum);
+    }
+  });
+}
+
+INLINE void apply_filters(const Task& task) {
+  for_each_tile(task.seat, task.corner, [&](const Point& origin) {
+    Sums sums = {};
+#pragma unroll 1
+    for (uint32 step = 0; step < FAN_IN * CHUNKS; ++step) {
+      const Chunk chunk = Task::chunk(step);
+      const Patch patch(origin, chunk);
+      if (patch.lands())
+        add_chunk(sums, task.under(origin, patch, step), task.filters + step * FILTER_CHUNK, patch,
+                  chunk.column == Width::CHUNKS - 1);
+    }
+#pragma unroll
+    for (int i = 0; i < Height::TILE; ++i) {
+#pragma unroll
+      for (int j = 0; j < Width::TILE; j += TILED_GRAIN)
+        if (Height::holds(origin.at[HEIGHT], i) && Width::holds(origin.at[WIDTH], j))
+          task.write<TILED_GRAIN * VECTOR>(origin, i, j, sums[i] + j * VECTOR);
+    }
+  });
+}
