@@ -53,6 +53,8 @@ class Settings(BaseSettings):
     max_body_bytes: ByteSize = ByteSize(32 * 2**20)
     """Of any request but /import and /run with safetensors."""
     max_import_bytes: ByteSize = ByteSize(8 * 2**30)
+    max_upload_bytes: ByteSize = ByteSize(512 * 2**20)
+    """Of a file given to the dashboard; an ONNX model carries its weights."""
     max_tensor_bytes: ByteSize = ByteSize(4 * 2**30)
     """Of the inputs and outputs of one /run, together."""
     max_problems: PositiveInt = 50_000

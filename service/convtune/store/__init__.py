@@ -37,6 +37,7 @@ from convtune.store.records import (
     Task,
     Worker,
 )
+from convtune.store.reports import Reports
 from convtune.store.results import Results
 from convtune.store.rules import Rules
 from convtune.store.schema import inspect_database, migrate
@@ -91,6 +92,7 @@ class Store:
         self.results = Results(self.database)
         self.rules = Rules(self.database)
         self.listing = Listing(self.database)
+        self.reports = Reports(self.database)
         self.transfer = Transfer(self.database)
 
     def changes(self, since: int | None) -> Changes:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -18,6 +18,7 @@ from convtune.store.errors import DatabaseDown, UnusableDatabase
 from convtune.store.tables import state
 
 T = TypeVar("T")
+Row: TypeAlias = "sa.Row[*tuple[Any, ...]]"
 
 _WRITE_LOCK = int.from_bytes(b"convtune")
 _BUSY_S = 30

@@ -9,7 +9,7 @@ from uuid import uuid4
 import sqlalchemy as sa
 
 from convkernels.form import Form
-from convtune.store.database import Database, chunks, now
+from convtune.store.database import Database, Row, chunks, now
 from convtune.store.errors import QueueFull
 from convtune.store.fleet import read_platforms
 from convtune.store.records import DEFAULT_PRIORITY, Effort, Entry, Failure, Job, Platform, Versions
@@ -194,7 +194,7 @@ def _tuned(
     }
 
 
-def _demanding(task: sa.Row[Any], rank: int, demand: _Demand) -> dict[str, Any]:
+def _demanding(task: Row, rank: int, demand: _Demand) -> dict[str, Any]:
     """The values for _UPDATE_TASK. A running task keeps its effort and its ticket."""
     running = task.worker is not None
     return {
@@ -209,7 +209,7 @@ def _demanding(task: sa.Row[Any], rank: int, demand: _Demand) -> dict[str, Any]:
 
 def _withdraw(connection: sa.Connection, task_ids: Sequence[int]) -> set[str]:
     """Fit tasks to the jobs that are left to them. Returns their platforms."""
-    left: dict[int, list[sa.Row[Any]]] = {}
+    left: dict[int, list[Row]] = {}
     for row in connection.execute(
         sa.select(entries.c.task_id, entries.c.rank, jobs.c.full, jobs.c.force, jobs.c.versions)
         .join_from(entries, jobs)

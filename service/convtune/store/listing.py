@@ -2,14 +2,14 @@
 
 import json
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from typing import Annotated, Any
+from typing import Annotated
 
 import sqlalchemy as sa
 from pydantic import Field, FiniteFloat, TypeAdapter
 
 from convkernels.errors import InvalidProblem
 from convkernels.variant import Variant
-from convtune.store.database import Database
+from convtune.store.database import Database, Row
 from convtune.store.records import Listed, Page, Sort
 from convtune.store.tables import problems
 
@@ -67,8 +67,9 @@ def _read_cursor(after: str, sort: Sort) -> tuple[str | float, int]:
         raise InvalidProblem("after", "is not the `next` of a page in this order") from None
 
 
-def _listed(row: sa.Row[Any]) -> Listed:
+def _listed(row: Row) -> Listed:
     fields = row._asdict()
     del fields["id"], fields["form_id"]
     fields |= {name: fields[name] or None for name in ("time_us", "gain", "over_floor")}
-    return Listed(**fields | {"algorithm": row.algorithm and Variant.parse(row.algorithm)})
+    fields["algorithm"] = row.algorithm and Variant.parse(row.algorithm)
+    return Listed(**fields)

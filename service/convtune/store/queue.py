@@ -3,13 +3,12 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import sqlalchemy as sa
 
 from convkernels.problem import Problem
 from convkernels.result import Result
-from convtune.store.database import Database, now
+from convtune.store.database import Database, Row, now
 from convtune.store.fleet import read_platforms
 from convtune.store.records import Effort, Task, Worker
 from convtune.store.results import Results, record
@@ -114,7 +113,7 @@ class Queue:
         return moved
 
 
-def _effort(task: sa.Row[Any]) -> Effort:
+def _effort(task: Row) -> Effort:
     return "full" if task.full else "fast"
 
 

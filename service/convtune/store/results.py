@@ -95,7 +95,8 @@ def record(
     target = parse_target(connection.scalar(sa.select(platforms.c.target).filter_by(id=platform)))
     form_id = touch_form(connection, target.id, aliases[0])
     latest = {result.algorithm: result for result in found}
-    kept, replaced = [], []
+    kept: list[Result] = []
+    replaced: list[Result] = []
     for old in stored_results(connection, form_id):
         stale = old.algorithm in latest and old.runs_with(target.versions)
         (replaced if stale else kept).append(old)

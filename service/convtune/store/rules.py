@@ -1,7 +1,6 @@
 """Pins and bans."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -9,7 +8,7 @@ from convkernels.choose import Ban
 from convkernels.form import Form
 from convkernels.problem import Problem
 from convkernels.variant import Variant
-from convtune.store.database import Database, chunks, next_revision, now, upsert
+from convtune.store.database import Database, Row, chunks, next_revision, now, upsert
 from convtune.store.records import Pin, StoredBan, digest
 from convtune.store.results import touch_form
 from convtune.store.tables import bans, pins
@@ -114,11 +113,11 @@ def _id(number: int) -> int:
     return min(max(number, 0), _MAX_ID)
 
 
-def _pin(row: sa.Row[Any]) -> Pin:
+def _pin(row: Row) -> Pin:
     variant = Variant.parse(row.algorithm)
     return Pin(row.id, row.device, row.problem, variant, row.reason, row.created_at)
 
 
-def _ban(row: sa.Row[Any]) -> StoredBan:
+def _ban(row: Row) -> StoredBan:
     ban = Ban(row.family, Variant.parse(row.algorithm) if row.algorithm else None, row.versions)
     return StoredBan(row.id, row.device, ban, row.reason, row.created_at)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import IO, Any
+from typing import IO
 
 import sqlalchemy as sa
 
@@ -12,7 +12,7 @@ from convkernels.form import Form
 from convkernels.problem import Problem
 from convkernels.result import Result
 from convtune.store import export_format as lines
-from convtune.store.database import Database, upsert
+from convtune.store.database import Database, Row, upsert
 from convtune.store.fleet import read_platforms, write_platform
 from convtune.store.records import Merged, platform_id
 from convtune.store.results import (
@@ -97,8 +97,8 @@ class Transfer:
             )
 
 
-def _form_lines(connection: sa.Connection, rows: Sequence[sa.Row[Any]]) -> Iterator[lines.FormLine]:
-    def by_form(table: sa.Table) -> dict[int, list[sa.Row[Any]]]:
+def _form_lines(connection: sa.Connection, rows: Sequence[Row]) -> Iterator[lines.FormLine]:
+    def by_form(table: sa.Table) -> dict[int, list[Row]]:
         grouped = defaultdict(list)
         query = table.select().where(table.c.form_id.in_([row.id for row in rows]))
         for row in connection.execute(query.order_by(*table.primary_key)):

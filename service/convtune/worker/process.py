@@ -125,9 +125,13 @@ class _Worker:
         )
         DBOS(config=config)
 
+        @DBOS.step()
+        def redeem(ticket: str) -> None:
+            self._runner.redeem(ticket)
+
         @DBOS.workflow(name=WORKFLOW)
         def tune(ticket: str) -> None:
-            self._runner.redeem(ticket)
+            redeem(ticket)
             threading.Thread(target=self._hurry, daemon=True).start()
 
         self._store.tickets.register(queue, self._settings.poll_s)
