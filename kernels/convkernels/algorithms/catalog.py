@@ -8,7 +8,7 @@ from convkernels.algorithms.contract import Algorithm, Offer, Rewrite
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
-from convkernels.program import Program
+from convkernels.program import Kernel, Program
 from convkernels.result import Description
 from convkernels.target import Target
 from convkernels.variant import Attribute, Variant
@@ -28,16 +28,17 @@ class Menu(NamedTuple):
 def menu(form: Form, target: Target, *, on_device: bool = True, fast: bool = False) -> Menu:
     """Every variant on offer. Without the device, those that need it are left out.
 
-    Asking a library for its offers takes time, so `fast` stops after its promising ones.
+    Asking a library for its offers takes time, so `fast` stops after its promising ones, and
+    leaves out the rewrites that are not promising themselves.
     """
     found = Menu([], {})
     for family in FAMILIES.values():
         if target.kind not in family.devices:
             continue
         try:
-            listed = _offers(family, form, target, on_device, MAX_REWRITES)
+            listed = _offers(family, form, target, on_device, MAX_REWRITES, fast)
             offers = list(_promising(family, listed) if fast and family.needs_device else listed)
-            if not offers:
+            if not offers and not (fast and isinstance(family, Rewrite)):
                 raise Unavailable("has no variant for this shape")
         except Unavailable as reason:
             found.declined[family.name] = str(reason)
@@ -51,6 +52,13 @@ def lower(form: Form, variant: Variant, target: Target, views: Views | None = No
     program = Program(target)
     _lower(program, form, views or form.views(), variant)
     return program
+
+
+def own_kernels(form: Form, variant: Variant, target: Target) -> set[Kernel]:
+    """The kernels that a variant launches, without building any library's plan."""
+    program = Program(target)
+    _lower(program, form, form.views(), variant, on_device=False)
+    return program.kernels
 
 
 def describe(form: Form, variant: Variant, program: Program) -> Description:
@@ -109,7 +117,12 @@ def _check(family: Algorithm | Rewrite, form: Form, target: Target) -> None:
 
 
 def _offers(
-    family: Algorithm | Rewrite, form: Form, target: Target, on_device: bool, rewrites_left: int
+    family: Algorithm | Rewrite,
+    form: Form,
+    target: Target,
+    on_device: bool,
+    rewrites_left: int,
+    fast: bool = False,
 ) -> Iterator[Offer]:
     if family.needs_device and not on_device:
         raise Unavailable("needs the device")
@@ -118,9 +131,11 @@ def _offers(
         yield from family.offers(form, target)
         return
     for outer in family.offers(form, target) if rewrites_left else ():
+        if fast and not outer.promising:
+            continue
         inner_form = family.inner_form(form, outer.variant)
         for inner_family in filter(family.wraps, FAMILIES.values()):
-            inner = _offers(inner_family, inner_form, target, on_device, rewrites_left - 1)
+            inner = _offers(inner_family, inner_form, target, on_device, rewrites_left - 1, True)
             try:
                 best = list(islice(_promising(inner_family, inner), _INNER_OFFERS))
             except Unavailable:
@@ -130,18 +145,24 @@ def _offers(
                 yield Offer(outer.variant.around(offer.variant), promising)
 
 
-def _lower(program: Program, form: Form, views: Views, variant: Variant) -> None:
+def _lower(
+    program: Program, form: Form, views: Views, variant: Variant, on_device: bool = True
+) -> None:
     family, inner = FAMILIES.get(variant.name), variant.inner
     if family is None:
         raise Unavailable(f"there is no algorithm named {variant.name}")
     if not family.takes(variant.parameters) or isinstance(family, Rewrite) != (inner is not None):
         raise Unavailable(f"{variant} is not a variant of {variant.name}")
     _check(family, form, program.target)
+    if family.needs_device and not on_device:
+        return
     with program.scope():
         if isinstance(family, Algorithm):
             family.lower(program, form, views, variant)
         elif inner is not None:
-            family.lower(program, form, views, variant, lambda f, v: _lower(program, f, v, inner))
+            family.lower(
+                program, form, views, variant, lambda f, v: _lower(program, f, v, inner, on_device)
+            )
 
 
 def _attributes(form: Form, variant: Variant) -> set[Attribute]:

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from convkernels.algorithms.catalog import describe, lower, menu, needs_device, outline
+from convkernels.algorithms.catalog import describe, lower, menu, needs_device, outline, own_kernels
 from convkernels.algorithms.contract import Effort, Offer
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.devices.base import Device
@@ -236,9 +236,12 @@ class Search:
 
     def _compile_ahead(self, variants: Sequence[Variant]) -> None:
         for variant in variants:
-            if not needs_device(variant):
-                with suppress(Exception):  # It is raised again, and recorded, on entering.
+            with suppress(Exception):  # It is raised again, and recorded, on entering.
+                if not needs_device(variant):
                     self._device.compile_ahead(self._program(variant).kernels)
+                elif variant.inner:
+                    kernels = own_kernels(self._form, variant, self._device.target)
+                    self._device.compile_ahead(kernels)
 
     def _is_naive(self, variant: Variant) -> bool:
         if variant.inner or needs_device(variant):

@@ -31,16 +31,16 @@ class Tuner:
 
     def prefetch(self, form: Form, effort: Effort) -> None:
         """Start compiling the kernels of a form that will be tuned soon."""
-        target = self.device.target
+        target, fast = self.device.target, effort == "fast"
         if (form, effort) in self._prefetched or target.kind == "cpu":
             return
         if len(self._prefetched) >= _MOST_PREFETCHED:
             del self._prefetched[next(iter(self._prefetched))]
         programs = self._prefetched[form, effort] = {}
         with suppress(Exception):  # Tuning meets the same fault, and records it.
-            for variant, promising in menu(form, target, on_device=False).offers:
+            for variant, promising in menu(form, target, on_device=False, fast=fast).offers:
                 with suppress(Unavailable):
-                    if promising or effort == "full":
+                    if promising or not fast:
                         programs[variant] = lower(form, variant, target)
                         self.device.compile_ahead(programs[variant].kernels, urgent=False)
 

@@ -2,6 +2,8 @@
 
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from convkernels.algorithms.contract import Algorithm, Offer
@@ -15,11 +17,11 @@ from convkernels.algorithms.cudnn.graph import (
 )
 from convkernels.algorithms.cudnn.library import Handle, current_handle, frontend
 from convkernels.errors import Unavailable
-from convkernels.form import Form, Views
+from convkernels.form import Form, Role, Views
 from convkernels.program import WORKSPACE, Frame, Program, Runner
 from convkernels.target import Target
 from convkernels.variant import Attribute, Variant
-from convkernels.view import ALIGNMENT
+from convkernels.view import ALIGNMENT, View
 from convkernels.vocabulary import FLOATS
 
 # As many as PyTorch's cudnn.benchmark tries.
@@ -88,11 +90,9 @@ class Cudnn(Algorithm):
             if view.alignment < ALIGNMENT or min(view.strides) < 1 or view.span >= 2**31:
                 raise Unavailable(f"needs {role} aligned to 16 bytes, with small positive strides")
         handle = current_handle()
-        with declining():
-            graph = _replayed(form, views, variant, handle)
-            _deselect(graph, _imprecise_notes(form))
-            graph.build_plan_at_index(0)
-            workspace_bytes = graph.get_workspace_size_plan_at_index(0)
+        unplaced = tuple((r, replace(v, buffer="", offset_bytes=0)) for r, v in views.items())
+        graph = _built(form, unplaced, variant, handle)
+        workspace_bytes = graph.get_workspace_size_plan_at_index(0)
         workspace = program.scratch("int8", [workspace_bytes]) if workspace_bytes else None
         tensors = [(ROLE_IDS[role], view.buffer, view.offset_bytes) for role, view in views.items()]
         has_scalars = form.residual or form.dtype == "int8" or form.activation == "h_swish"
@@ -127,6 +127,18 @@ def _listed(form: Form, mode: str) -> list[Variant]:
             Variant.of("cudnn", engine=engine, **{k.name.lower(): v for k, v in knobs.items()})
             for engine, knobs in plans
         ]
+
+
+@lru_cache(maxsize=16)
+def _built(
+    form: Form, views: tuple[tuple[Role, View], ...], variant: Variant, handle: Handle
+) -> Any:
+    """Cached for the rewrites that run one plan on many slices."""
+    with declining():
+        graph = _replayed(form, dict(views), variant, handle)
+        _deselect(graph, _imprecise_notes(form))
+        graph.build_plan_at_index(0)
+    return graph
 
 
 def _replayed(form: Form, views: Views, variant: Variant, handle: Handle) -> Any:
