@@ -1,4 +1,4 @@
-// Instructions of sm_80 and later that C++ cannot express. All such inline PTX lives here.
+// Instructions of sm_80 and later that C++ cannot express. Hopper's are in warpgroup.cuh.
 
 // The block's dynamic shared memory, aligned to 128 bytes.
 template <class T> INLINE T* shared_memory() {
@@ -8,6 +8,18 @@ template <class T> INLINE T* shared_memory() {
 
 INLINE uint32 shared_address(const void* pointer) {
   return uint32(__cvta_generic_to_shared(pointer));
+}
+
+// The same value, but the compiler cannot hoist what follows from it out of a loop. Cheap index
+// arithmetic is better done again than kept in registers that the loop needs.
+INLINE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// A barrier among COUNT threads, which may meet it at different places. __syncthreads is number 0.
+template <int NUMBER, int COUNT> INLINE void barrier() {
+  asm volatile("bar.sync %0, %1;" :: "n"(NUMBER), "n"(COUNT) : "memory");
 }
 
 // Starts a copy of 4, 8 or 16 aligned bytes. If not `valid`, it reads nothing and writes zeros.
@@ -29,8 +41,8 @@ template <int PENDING> INLINE void await_copies() {
 }
 
 // Loads N 8x8 matrices of 16-bit elements. Lane 8i + r gives the 16-byte row r of matrix i.
-template <bool TRANSPOSE, int N> INLINE void load_matrices(uint32 (&m)[N], const void* shared_row) {
-  const uint32 row = shared_address(shared_row);
+// Constants added to a `shared_address` fold into the instruction; added to a pointer they do not.
+template <bool TRANSPOSE, int N> INLINE void load_matrices(uint32 (&m)[N], uint32 row) {
 #define LOAD_MATRICES(FORM)                                                                   \
   if constexpr (N == 4)                                                                       \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 {%0, %1, %2, %3}, [%4];"   \
@@ -43,6 +55,10 @@ template <bool TRANSPOSE, int N> INLINE void load_matrices(uint32 (&m)[N], const
                  : "=r"(m[0]) : "r"(row) : "memory");
   if constexpr (TRANSPOSE) { LOAD_MATRICES(".trans") } else { LOAD_MATRICES("") }
 #undef LOAD_MATRICES
+}
+
+template <bool TRANSPOSE, int N> INLINE void load_matrices(uint32 (&m)[N], const void* shared_row) {
+  load_matrices<TRANSPOSE>(m, shared_address(shared_row));
 }
 
 // sums (16x8) += a (16 rows of 32 bytes) * b (8 columns of 32 bytes), across a warp. That is
@@ -58,4 +74,11 @@ template <class T> INLINE void mma(Sum<T> (&sums)[4], const uint32 (&a)[4], cons
   else if constexpr (same_type<T, float32>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
   else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 #undef MMA
+}
+
+// Transposes an 8x8 matrix of 16-bit elements. Lane 4r + c holds columns 2c and 2c + 1 of row r.
+INLINE uint32 transpose_matrix(uint32 pair) {
+  uint32 transposed;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pair));
+  return transposed;
 }
