@@ -1,11 +1,15 @@
 """Tables and JSON on standard output; messages and progress on standard error."""
 
+import operator
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+# Rich takes a third of a millisecond to lay out a row.
+_MAX_WRAPPED_ROWS = 1000
 
 
 def printable(text: object) -> str:
@@ -29,22 +33,37 @@ def print_json(value: object) -> None:
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A title that starts with `>` aligns its column to the right. Empty columns are left out."""
+    cells = [["" if cell is None else printable(cell) for cell in row] for row in rows]
+    used = [index for index in range(len(columns)) if any(row[index] for row in cells)]
+    titles = [columns[index] for index in used]
+    cells = [[row[index] for index in used] for row in cells]
+    fits_a_screen = sys.stdout.isatty() and len(cells) <= _MAX_WRAPPED_ROWS
+    (_print_wrapped if fits_a_screen else _print_plain)(titles, cells)
+
+
+def _print_wrapped(titles: list[str], rows: list[list[str]]) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    cells = [["" if cell is None else printable(cell) for cell in row] for row in rows]
-    used = [index for index in range(len(columns)) if any(row[index] for row in cells)]
-    table = Table(box=None, pad_edge=False, show_header=any(columns), header_style="bold")
-    for title in (columns[index] for index in used):
+    table = Table(box=None, pad_edge=False, show_header=any(titles), header_style="bold")
+    for title in titles:
         if title.startswith(">"):
             table.add_column(title[1:], justify="right", no_wrap=True)
         else:
             table.add_column(title, overflow="fold")
-    for row in cells:
-        table.add_row(*(Text(row[index]) for index in used))
-    # In a pipe a row stays on one line.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console().print(table)
+
+
+def _print_plain(titles: list[str], rows: list[list[str]]) -> None:
+    """A row stays on one line, for `grep`."""
+    lines = [[title.lstrip(">") for title in titles], *rows] if any(titles) else rows
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    pads = [str.rjust if title.startswith(">") else str.ljust for title in titles]
+    for line in lines:
+        print("  ".join(map(operator.call, pads, line, widths)).rstrip())
 
 
 def progress(*, in_bytes: bool = False) -> "Progress":

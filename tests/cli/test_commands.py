@@ -83,7 +83,7 @@ def test_an_export_moves_answers_to_a_service_without_workers(convtune, shell, t
         other = shell(server=server.url, token="write-secret-0123")
         assert other.json("import", "all.jsonl")["results"] > 0
         assert other.json("best", key) == convtune.json("best", key)
-        assert "merged" in other("import", "-", input=convtune("export").stdout).stdout
+        assert "updated 0 results" in other("import", "-", input=convtune("export").stdout).stdout
         other("import", "-", input="not an export\n", code=2)
 
         # No worker takes a job here, so it waits until it is interrupted.

@@ -1,7 +1,10 @@
+import io
 import json
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from convkernels.errors import InvalidProblem
@@ -65,6 +68,31 @@ def test_nodes_inside_functions_are_found():
     assert files.read("n.onnx", data).problems[0].key == "fwd.f32.nchw.i1x2x8.f3x2x4.p2:1"
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_sizes_that_a_pytorch_export_computes_are_followed():
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.head = torch.nn.Conv2d(4, 2, 3, 2), torch.nn.Linear(2 * 6 * 6, 5)
+
+        def forward(self, x):
+            n, c, h, w = x.shape
+            x = x.view(n, 2, c // 2, h, w).transpose(1, 2).reshape(n, c, h, w)
+            x = torch.nn.functional.interpolate(x, scale_factor=2)
+            x = self.conv(torch.nn.functional.pad(x, (0, 1, 0, 1)))
+            return self.head(x.view(x.size(0), -1))
+
+    file = io.BytesIO()
+    options = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+    torch.onnx.export(Net(), torch.zeros(1, 4, 6, 6), file, **options)
+    assert [problem.key for problem in files.read("n.onnx", file.getvalue(), batch=7).problems] == [
+        "fwd.f32.nchw.i7x4x13x13.f2x4x3x3.s2.bias",
+        "fwd.f32.nchw.i7x72.f5x72.ip.bias",
+    ]
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -107,3 +135,15 @@ def test_onnxs_own_cases_are_read_as_the_problems_that_give_their_outputs(confor
         y = torch.nn.functional.pad(y, [-side for side in pads]) if p.transposed else y
         assert tuple(y.shape) == p.output, case["name"]
         torch.testing.assert_close(y, torch.tensor(case["outputs"][0]["data"]), msg=case["name"])
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.integers(0, 400), st.binary(min_size=1, max_size=2), st.booleans())
+def test_a_damaged_model_is_read_or_refused_but_never_crashes(offset, patch, from_the_end):
+    data = bytearray(network(["N", 3, 16, 16]))
+    start = len(data) - offset if from_the_end else offset
+    data[start : start + len(patch)] = patch
+    try:
+        assert files.read("n.onnx", bytes(data), batch=2).problems
+    except InvalidProblem as error:
+        assert error.field.startswith("n.onnx: ")

@@ -1,5 +1,6 @@
 """The `convtune` command. Each command imports what it needs when it runs, to start quickly."""
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -59,6 +60,7 @@ def convtune(
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # Imports allocate much and leave no garbage.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A layer's name may not fit the locale.
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -75,4 +75,4 @@ def import_(
     if service.json:
         print_json(merged)
     else:
-        say("merged " + ", ".join(counted(count, kind[:-1]) for kind, count in merged))
+        say("added or updated " + ", ".join(counted(count, kind[:-1]) for kind, count in merged))

@@ -2,20 +2,18 @@
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from math import prod
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from convkernels.errors import InvalidProblem
 from convtune.workloads.model import MAX_NAME_LENGTH, Row
 
 if TYPE_CHECKING:
-    from onnx import GraphProto, ModelProto, NodeProto
+    from onnx import GraphProto, NodeProto
 
 _OPERATORS = ("Conv", "ConvTranspose", "Gemm")
 # By TensorProto.DataType. Exporters write float32 whatever a model is run in, so it states nothing.
 _STATED_DTYPES = {10: "float16", 11: "float64", 16: "bfloat16"}
-# Shape inference reads small constants, and copies the whole model twice.
-_MAX_CONSTANT_ELEMENTS = 1024
 
 Fields = dict[str, object]
 
@@ -27,10 +25,14 @@ class _Value(NamedTuple):
 
 
 def rows(data: bytes, batch: int | None) -> list[Row]:
-    model = _inferred(data, batch)
+    if find_spec("onnx") is None:
+        raise InvalidProblem("model", "reading ONNX needs the `onnx` extra: pip install onnx")
+    from convtune.workloads.onnx_shapes import inferred
+
+    model = inferred(data, batch)
+    fed = {value.name for value in model.graph.input}
     found = []
     for graph, values in _graphs(model.graph, {}):
-        fed = {value.name for value in model.graph.input}
         for index, node in enumerate(graph.node):
             if node.op_type not in _OPERATORS or node.domain not in ("", "ai.onnx"):
                 continue
@@ -47,50 +49,6 @@ def rows(data: bytes, batch: int | None) -> list[Row]:
     if not found:
         raise InvalidProblem("model", f"has no {', '.join(_OPERATORS)} node")
     return found
-
-
-def _inferred(data: bytes, batch: int | None) -> "ModelProto":
-    """The model without its weights, and with the shape of each value."""
-    try:
-        import onnx
-        import onnx.inliner
-        from google.protobuf.message import DecodeError
-    except ImportError:
-        raise InvalidProblem(
-            "model", "reading ONNX needs the `onnx` extra: pip install onnx"
-        ) from None
-    try:
-        model = onnx.load_model_from_string(data)
-        for tensor in model.graph.initializer:
-            if prod(tensor.dims) > _MAX_CONSTANT_ELEMENTS:
-                for field in ("raw_data", "float_data", "int32_data"):
-                    tensor.ClearField(field)
-        if batch:
-            _fill_batch(model.graph, batch)
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-        return onnx.shape_inference.infer_shapes(model, data_prop=True)
-    except (
-        DecodeError,
-        RuntimeError,
-        ValueError,
-        onnx.checker.ValidationError,
-        onnx.shape_inference.InferenceError,
-    ) as error:
-        raise InvalidProblem("model", f"is not valid ONNX: {error!s:.200}") from None
-
-
-def _fill_batch(graph: "GraphProto", batch: int) -> None:
-    leading = [axis for value in graph.input for axis in value.type.tensor_type.shape.dim[:1]]
-    names = {axis.dim_param for axis in leading} - {""}
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        for axis in value.type.tensor_type.shape.dim:
-            if axis.dim_param in names:
-                axis.dim_value = batch
-            elif axis.dim_value < 0:  # Some exporters write -1 for "unknown".
-                axis.ClearField("dim_value")
-    for axis in leading:
-        axis.dim_value = axis.dim_value or batch
 
 
 def _graphs(
