@@ -16,6 +16,9 @@ from convtune.settings import Settings
 
 def create_app(settings: Settings) -> ASGIApp:
     """Opens the database. The app needs its lifespan events, which keep its cache current."""
+    # Imported here, because the dashboard's pages are built on this package.
+    from convtune import dashboard
+
     service = Service(settings)
     app = FastAPI(
         title="convtune",
@@ -28,6 +31,7 @@ def create_app(settings: Settings) -> ASGIApp:
     app.state.service = service
     for module in (best, jobs, run, listings, rules, transfer, probes, sign_in):
         app.include_router(module.router)
+    dashboard.mount(app)
     errors.install(app)
     openapi.install(app)
     return Access(CachedAnswers(Metered(app, service.metrics), service.cache), service.tokens)
