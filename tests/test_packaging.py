@@ -12,8 +12,6 @@ SOURCES = [ROOT / "kernels", ROOT / "service"]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # These are installed only on a machine with a GPU or by a training job, or come with `onnx`.
 OPTIONAL = {"cuda", "cudnn", "cupy", "cupy_backends", "google", "nvmath", "onnx", "torch"}
-# FastAPI loads this to read a form.
-INDIRECT = {"python-multipart"}
 
 
 def normalised(requirement):
@@ -33,7 +31,7 @@ def test_the_dependencies_are_what_the_source_imports():
     modules = set(imported_modules()) - sys.stdlib_module_names - {"convkernels", "convtune"}
     distributions = packages_distributions()
     imported = {normalised(distributions[module][0]) for module in modules - OPTIONAL}
-    assert imported == set(map(normalised, PROJECT["dependencies"])) - INDIRECT
+    assert imported == set(map(normalised, PROJECT["dependencies"]))
 
 
 def test_the_wheel_holds_every_file_of_both_packages(tmp_path):

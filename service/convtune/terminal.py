@@ -1,6 +1,7 @@
 """Tables and JSON on standard output; messages and progress on standard error."""
 
 import operator
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -9,7 +10,8 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 # Rich takes a third of a millisecond to lay out a row.
-_MAX_WRAPPED_ROWS = 1000
+_MAX_STYLED_ROWS = 1000
+_MIN_WRAPPED_WIDTH = 28
 
 
 def printable(text: object) -> str:
@@ -37,33 +39,34 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     used = [index for index in range(len(columns)) if any(row[index] for row in cells)]
     titles = [columns[index] for index in used]
     cells = [[row[index] for index in used] for row in cells]
-    fits_a_screen = sys.stdout.isatty() and len(cells) <= _MAX_WRAPPED_ROWS
-    (_print_wrapped if fits_a_screen else _print_plain)(titles, cells)
+    lines = [[title.lstrip(">") for title in titles], *cells] if any(titles) else cells
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    # Keys and algorithms get copied, so only the last column may wrap, and never in a pipe.
+    room = shutil.get_terminal_size().columns - sum(width + 2 for width in widths[:-1])
+    if sys.stdout.isatty() and room >= _MIN_WRAPPED_WIDTH and len(cells) <= _MAX_STYLED_ROWS:
+        _print_styled(titles, cells)
+        return
+    pads = [str.rjust if title.startswith(">") else str.ljust for title in titles]
+    for line in lines:
+        print("  ".join(map(operator.call, pads, line, widths)).rstrip())
 
 
-def _print_wrapped(titles: list[str], rows: list[list[str]]) -> None:
+def _print_styled(titles: list[str], rows: list[list[str]]) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False, show_header=any(titles), header_style="bold")
-    for title in titles:
-        if title.startswith(">"):
-            table.add_column(title[1:], justify="right", no_wrap=True)
-        else:
-            table.add_column(title, overflow="fold")
+    for number, title in enumerate(titles, 1):
+        table.add_column(
+            title.lstrip(">"),
+            justify="right" if title.startswith(">") else "left",
+            no_wrap=number < len(titles),
+            overflow="fold",
+        )
     for row in rows:
         table.add_row(*map(Text, row))
     Console().print(table)
-
-
-def _print_plain(titles: list[str], rows: list[list[str]]) -> None:
-    """A row stays on one line, for `grep`."""
-    lines = [[title.lstrip(">") for title in titles], *rows] if any(titles) else rows
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pads = [str.rjust if title.startswith(">") else str.ljust for title in titles]
-    for line in lines:
-        print("  ".join(map(operator.call, pads, line, widths)).rstrip())
 
 
 def progress(*, in_bytes: bool = False) -> "Progress":

@@ -113,7 +113,8 @@ def _evaluate(
         inputs = {node.input[0]: np.broadcast_to(False, shape)}
     else:
         inputs = {name: numpy_helper.to_array(constants[name]) for name in node.input if name}
-    ports = [[helper.make_empty_tensor_value_info(n) for n in ns] for ns in (inputs, node.output)]
-    evaluator = ReferenceEvaluator(helper.make_graph([node], "fold", *ports), opsets)
+    declare = helper.make_empty_tensor_value_info
+    graph = helper.make_graph([node], "fold", [*map(declare, inputs)], [declare(node.output[0])])
     with np.errstate(all="raise"):
-        return numpy_helper.from_array(np.asarray(evaluator.run(None, inputs)[0]))
+        [value] = ReferenceEvaluator(graph, opsets).run(None, inputs)
+    return numpy_helper.from_array(np.asarray(value))
