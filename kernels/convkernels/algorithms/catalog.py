@@ -15,8 +15,8 @@ from convkernels.variant import Attribute, Variant
 
 MAX_REWRITES = 3
 # How many of each inner family's promising offers a rewrite is paired with, and how many of
-# those pairs count as promising in turn.
-_INNER_OFFERS, _PROMISING_INNER_OFFERS = 6, 3
+# those pairs count as promising in turn where each has a kernel to compile.
+_INNER_OFFERS, _PROMISING_INNER_OFFERS = 10, 3
 
 
 class Menu(NamedTuple):
@@ -141,8 +141,8 @@ def _offers(
             except Unavailable:
                 continue
             for rank, offer in enumerate(best):
-                promising = outer.promising and rank < _PROMISING_INNER_OFFERS
-                yield Offer(outer.variant.around(offer.variant), promising)
+                cheap = rank < _PROMISING_INNER_OFFERS or inner_family.needs_device
+                yield Offer(outer.variant.around(offer.variant), outer.promising and cheap)
 
 
 def _lower(

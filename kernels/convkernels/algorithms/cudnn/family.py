@@ -1,10 +1,8 @@
 """The family: a variant is an engine and the values of its knobs."""
 
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
 
 from convkernels.algorithms.contract import Algorithm, Offer
 from convkernels.algorithms.cudnn.graph import (
@@ -15,13 +13,20 @@ from convkernels.algorithms.cudnn.graph import (
     padding_after,
     scalars,
 )
-from convkernels.algorithms.cudnn.library import Handle, current_handle, frontend
+from convkernels.algorithms.cudnn.library import current_handle
+from convkernels.algorithms.cudnn.plans import (
+    MODES,
+    built,
+    has_numbered_knobs,
+    is_deterministic,
+    listed,
+)
 from convkernels.errors import Unavailable
-from convkernels.form import Form, Role, Views
+from convkernels.form import Form, Views
 from convkernels.program import WORKSPACE, Frame, Program, Runner
 from convkernels.target import Target
 from convkernels.variant import Attribute, Variant
-from convkernels.view import ALIGNMENT, View
+from convkernels.view import ALIGNMENT
 from convkernels.vocabulary import FLOATS
 
 # As many as PyTorch's cudnn.benchmark tries.
@@ -52,20 +57,22 @@ class Cudnn(Algorithm):
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
         """Mode A's list comes first, as in PyTorch. The others are asked only when needed."""
         seen: set[Variant] = set()
-        for mode in ("A", "FALLBACK", "B"):
+        for mode in MODES:
             try:
-                listed = _listed(form, mode)
+                variants = listed(form, mode)
             except Unavailable:
-                if mode == "B" and not seen:
+                if mode == MODES[-1] and not seen:
                     raise
                 continue
-            for variant in listed:
+            for variant in variants:
                 if variant not in seen:
                     seen.add(variant)
                     yield Offer(variant, len(seen) <= _PROMISING_PLANS)
 
     def refine(self, form: Form, target: Target, leader: Variant) -> Iterator[Variant]:
         """The leader with one knob changed, to the values nearest its own."""
+        if has_numbered_knobs(leader):
+            return
         with declining():
             graph = operation_graph(form, form.views(), current_handle())
             knobs = graph.get_knobs_for_engine(leader["engine"])
@@ -79,11 +86,7 @@ class Cudnn(Algorithm):
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
         found: set[Attribute] = {"usable_depend_on_shape", "accuracy_depend_on_batch"}
-        with declining():
-            graph = _replayed(form, form.views(), variant, current_handle())
-            if _without_notes(graph, ["NONDETERMINISTIC"]):
-                found.add("reproducible")
-        return found
+        return found | {"reproducible"} if is_deterministic(form, variant) else found
 
     def lower(self, program: Program, form: Form, views: Views, variant: Variant) -> None:
         for role, view in views.items():
@@ -91,8 +94,8 @@ class Cudnn(Algorithm):
                 raise Unavailable(f"needs {role} aligned to 16 bytes, with small positive strides")
         handle = current_handle()
         unplaced = tuple((r, replace(v, buffer="", offset_bytes=0)) for r, v in views.items())
-        graph = _built(form, unplaced, variant, handle)
-        workspace_bytes = graph.get_workspace_size_plan_at_index(0)
+        graph, index = built(form, unplaced, variant, handle)
+        workspace_bytes = graph.get_workspace_size_plan_at_index(index)
         workspace = program.scratch("int8", [workspace_bytes]) if workspace_bytes else None
         tensors = [(ROLE_IDS[role], view.buffer, view.offset_bytes) for role, view in views.items()]
         has_scalars = form.residual or form.dtype == "int8" or form.activation == "h_swish"
@@ -108,75 +111,8 @@ class Cudnn(Algorithm):
                 if has_scalars:
                     values[:] = [*scalars(frame.scales)]
                 scratch = frame.pointers[WORKSPACE] + workspace.offset_bytes if workspace else 0
-                handle.execute(graph, pointers, scratch, frame.stream)
+                handle.execute(graph, index, pointers, scratch, frame.stream)
 
             return run
 
         program.call("cudnn_frontend", prepare)
-
-
-def _listed(form: Form, mode: str) -> list[Variant]:
-    """The plans of one heuristic mode that are as precise as the form demands."""
-    with declining():
-        graph = operation_graph(form, form.views(), current_handle())
-        graph.create_execution_plans([getattr(frontend().heur_mode, mode)])
-        plans = map(
-            graph.get_engine_and_knobs_at_index, _without_notes(graph, _imprecise_notes(form))
-        )
-        return [
-            Variant.of("cudnn", engine=engine, **{k.name.lower(): v for k, v in knobs.items()})
-            for engine, knobs in plans
-        ]
-
-
-@lru_cache(maxsize=16)
-def _built(
-    form: Form, views: tuple[tuple[Role, View], ...], variant: Variant, handle: Handle
-) -> Any:
-    """Cached for the rewrites that run one plan on many slices."""
-    with declining():
-        graph = _replayed(form, dict(views), variant, handle)
-        _deselect(graph, _imprecise_notes(form))
-        graph.build_plan_at_index(0)
-    return graph
-
-
-def _replayed(form: Form, views: Views, variant: Variant, handle: Handle) -> Any:
-    """A graph whose only plan is the variant, not yet built."""
-    known = frontend().knob_type.__members__
-    knobs = {name.upper(): value for name, value in variant.parameters.items() if name != "engine"}
-    if unknown := knobs.keys() - known.keys():
-        raise Unavailable(f"cuDNN has no knob named {min(unknown).lower()}")
-    graph = operation_graph(form, views, handle)
-    graph.create_execution_plan(variant["engine"], {known[n]: value for n, value in knobs.items()})
-    return graph
-
-
-def _imprecise_notes(form: Form) -> list[str]:
-    if (form.dtype, form.compute) == ("float32", "float32"):
-        return ["TENSOR_CORE", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
-    if form.compute == "float16":
-        return ["DOWN_CONVERT_INPUTS"]
-    return ["DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
-
-
-def _deselect(graph: Any, notes: Sequence[str]) -> None:
-    graph.deselect_numeric_notes([getattr(frontend().numerical_note, note) for note in notes])
-
-
-def _without_notes(graph: Any, notes: Sequence[str]) -> list[int]:
-    """The plans that have none of some numerical notes. It leaves the graph unable to build any.
-
-    The frontend shows notes only by refusing to build. It looks at them before the workspace, so
-    under a limit that nothing meets, the wording of its refusal tells, and nothing is built.
-    """
-    _deselect(graph, notes)
-    graph.deselect_workspace_greater_than(-1)
-    found = []
-    for index in range(graph.get_execution_plan_count()):
-        try:
-            graph.build_plan_at_index(index)
-        except (frontend().cudnnGraphNotSupportedError, RuntimeError) as refusal:
-            if "workspace violation" in str(refusal):
-                found.append(index)
-    return found

@@ -1,0 +1,122 @@
+"""cuDNN's plans as variants, and back.
+
+A plan is an engine and the values of its knobs, which are stored by name. Some older engines have
+knobs that the frontend can neither name nor set. Their plans keep cuDNN's numbers for all their
+knobs, as `k5=3`, and are replayed by finding those in the heuristics' lists.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from convkernels.algorithms.cudnn.graph import declining, operation_graph
+from convkernels.algorithms.cudnn.library import Handle, current_handle, frontend
+from convkernels.errors import Unavailable
+from convkernels.form import Form, Role, Views
+from convkernels.variant import Variant
+from convkernels.view import View
+
+MODES = ("A", "FALLBACK", "B")
+"""The heuristics, in the order in which PyTorch asks the first two."""
+
+
+def listed(form: Form, mode: str) -> list[Variant]:
+    """The plans of one heuristic mode that are as precise as the form demands."""
+    with declining():
+        graph = _with_plans(form, form.views(), mode, current_handle())
+        return [_variant(graph, index) for index in _without_notes(graph, _imprecise_notes(form))]
+
+
+@lru_cache(maxsize=16)
+def built(
+    form: Form, views: tuple[tuple[Role, View], ...], variant: Variant, handle: Handle
+) -> tuple[Any, int]:
+    """A graph and its built plan's index. Cached for rewrites that run a plan on many slices."""
+    with declining():
+        graph, index = _replayed(form, dict(views), variant, handle)
+        _deselect(graph, _imprecise_notes(form))
+        graph.build_plan_at_index(index)
+    return graph, index
+
+
+def is_deterministic(form: Form, variant: Variant) -> bool:
+    """Notes belong to the engine, so one answer serves all its plans."""
+    known, engine = _determinism_by_engine(form), variant["engine"]
+    if engine not in known:
+        with declining():
+            graph, index = _replayed(form, form.views(), variant, current_handle())
+            known[engine] = index in _without_notes(graph, ["NONDETERMINISTIC"])
+    return known[engine]
+
+
+def has_numbered_knobs(variant: Variant) -> bool:
+    return any(re.fullmatch(r"k\d+", name) for name in variant.parameters)
+
+
+@lru_cache(maxsize=16)
+def _determinism_by_engine(form: Form) -> dict[int, bool]:
+    return {}
+
+
+def _with_plans(form: Form, views: Views, mode: str, handle: Handle) -> Any:
+    graph = operation_graph(form, views, handle)
+    graph.create_execution_plans([getattr(frontend().heur_mode, mode)])
+    return graph
+
+
+def _variant(graph: Any, index: int) -> Variant:
+    engine, knobs = graph.get_engine_and_knobs_at_index(index)
+    values = {knob.name.lower(): value for knob, value in knobs.items()}
+    if "not_set" in values:
+        numbered = re.findall(r"(k\d+)=(-?\d+)", graph.get_plan_name_at_index(index))
+        values = {name: int(value) for name, value in numbered}
+    return Variant.of("cudnn", engine=engine, **values)
+
+
+def _replayed(form: Form, views: Views, variant: Variant, handle: Handle) -> tuple[Any, int]:
+    """A graph and the index of the variant among its plans, not yet built."""
+    if has_numbered_knobs(variant):
+        for mode in MODES:
+            graph = _with_plans(form, views, mode, handle)
+            for index in range(graph.get_execution_plan_count()):
+                if _variant(graph, index) == variant:
+                    return graph, index
+        raise Unavailable("cuDNN does not list this plan for these tensors")
+    known = frontend().knob_type.__members__
+    knobs = {name.upper(): value for name, value in variant.parameters.items() if name != "engine"}
+    if unknown := knobs.keys() - known.keys():
+        raise Unavailable(f"cuDNN has no knob named {min(unknown).lower()}")
+    graph = operation_graph(form, views, handle)
+    graph.create_execution_plan(variant["engine"], {known[n]: value for n, value in knobs.items()})
+    return graph, 0
+
+
+def _imprecise_notes(form: Form) -> list[str]:
+    if (form.dtype, form.compute) == ("float32", "float32"):
+        return ["TENSOR_CORE", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
+    if form.compute == "float16":
+        return ["DOWN_CONVERT_INPUTS"]
+    return ["DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
+
+
+def _deselect(graph: Any, notes: Sequence[str]) -> None:
+    graph.deselect_numeric_notes([getattr(frontend().numerical_note, note) for note in notes])
+
+
+def _without_notes(graph: Any, notes: Sequence[str]) -> list[int]:
+    """The plans that have none of some numerical notes. It leaves the graph unable to build any.
+
+    The frontend shows notes only by refusing to build. It looks at them before the workspace, so
+    under a limit that nothing meets, the wording of its refusal tells, and nothing is built.
+    """
+    _deselect(graph, notes)
+    graph.deselect_workspace_greater_than(-1)
+    found = []
+    for index in range(graph.get_execution_plan_count()):
+        try:
+            graph.build_plan_at_index(index)
+        except (frontend().cudnnGraphNotSupportedError, RuntimeError) as refusal:
+            if "workspace violation" in str(refusal):
+                found.append(index)
+    return found
