@@ -1,0 +1,157 @@
+// Brings one tile's pixels, halo included, from any layout into shared memory, as units.
+//
+// Padding, channels past a group's end and samples past the batch become zeros. There are three
+// ways in, and patch.py picks one:
+//   copy    cp.async, where channels are contiguous and aligned;
+//   gather  through registers, VECTOR pixels of a unit's channels at a time, transposing;
+//   fold    through registers, with the window's whole row as one pixel's channels, so that three
+//           channels and seven taps fill three units and not seven.
+// `fetch` only starts loads and `deposit` stores them, so arithmetic fits between the two.
+
+#include "units.cuh"
+
+// A tile's number along each axis, and its first group and unit.
+struct Corner { int n, d, h, w, group, unit; };
+
+// `Numbers` is patch.py's Patch.
+template <class Numbers> struct Patch {
+  static constexpr Numbers at{};
+  static constexpr int BATCH = at[0], DEPTH = at[1], HEIGHT = at[2], WIDTH = at[3];
+  static constexpr int GROUPS = at[4], CHANNELS = at[5];
+  static constexpr Offset STRIDE_N = at[6], STRIDE_C = at[7];
+  static constexpr Offset STRIDE_D = at[8], STRIDE_H = at[9], STRIDE_W = at[10];
+  static constexpr int EXTENT_N = at[11], EXTENT_D = at[12], EXTENT_H = at[13], EXTENT_W = at[14];
+  static constexpr int TILE_D = at[15], TILE_H = at[16], TILE_W = at[17];
+  static constexpr int STEP_D = at[18], STEP_H = at[19], STEP_W = at[20];
+  static constexpr int SKIP_D = at[21], SKIP_H = at[22], SKIP_W = at[23];
+  static constexpr int ORIGIN_D = at[24], ORIGIN_H = at[25], ORIGIN_W = at[26];
+  static constexpr int BLOCK_GROUPS = at[27], UNITS = at[28], FOLD = at[29], FOLD_GAP = at[30];
+  static constexpr int ROW = at[31], PIXEL_PITCH = at[32], UNIT_PITCH = at[33];
+  static constexpr int COPY_BYTES = at[34], VECTOR = at[35], UNIT_LANES = at[36], HELD = at[37];
+
+  static constexpr int ROWS = EXTENT_N * EXTENT_D * EXTENT_H, ALL_UNITS = BLOCK_GROUPS * UNITS;
+  // Vectors are aligned in the tensor, so the first may start before the patch.
+  static constexpr int LEAD = (ORIGIN_W % VECTOR + VECTOR) % VECTOR;
+  static constexpr int VECTORS = ceil_div(LEAD + EXTENT_W, VECTOR);
+  static constexpr int PIECES = COPY_BYTES ? 16 / COPY_BYTES : 1;
+  static constexpr int TASK_UNITS = FOLD > 1 ? UNITS : 1;
+  static constexpr int TASKS = ROWS * VECTORS * ALL_UNITS / TASK_UNITS * PIECES;
+
+  // HELD tasks a thread.
+  struct Fetched { Run<VECTOR> runs[HELD][TASK_UNITS * PER_UNIT]; };
+
+  // Where the window of the tile's `pixel`th pixel starts, in units.
+  static INLINE int window(int pixel) {
+    Digits digits{uint32(pixel)};
+    const int w = digits.next<TILE_W>(), h = digits.next<TILE_H>(), d = digits.next<TILE_D>();
+    const int row = (digits.rest * EXTENT_D + d * STEP_D) * EXTENT_H + h * STEP_H;
+    return (row * ROW + w) * PIXEL_PITCH;
+  }
+
+  static INLINE void copy(Unit* shared, const Element* tensor, Corner corner) {
+    if constexpr (COPY_BYTES > 0) {
+#pragma unroll 2
+      for (int index = mover(); index < TASKS; index += MOVERS) {
+        const Task task(index);
+        const Source source(task, corner);
+        const int channel = source.channel + task.piece * (PER_UNIT / PIECES);
+        const bool valid = source.valid && uint32(source.w) < WIDTH && channel < CHANNELS;
+        char* target = reinterpret_cast<char*>(shared + task.place(task.w));
+        const Element* from = valid ? tensor + (source.offset + channel) : tensor;
+        copy_async<COPY_BYTES>(target + task.piece * COPY_BYTES, from, valid);
+      }
+    }
+  }
+
+  static INLINE void fetch(Fetched& fetched, const Element* tensor, Corner corner, int first = 0) {
+    if constexpr (COPY_BYTES == 0) {
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) {
+        const int index = first + i * MOVERS + mover();
+        const Source source(Task(index), corner);
+        const Element* from = tensor + (source.offset + source.channel * STRIDE_C);
+#pragma unroll
+        for (int e = 0; e < TASK_UNITS * PER_UNIT; ++e) {
+          const int tap = FOLD > 1 ? e / CHANNELS : 0, c = FOLD > 1 ? e % CHANNELS : e;
+          // Units are whole where the channels fill them, and then one test serves all elements.
+          const int probe = source.channel + (CHANNELS % PER_UNIT ? c : 0);
+          const bool valid = index < TASKS && source.valid && tap < FOLD && probe < CHANNELS &&
+                             uint32(source.w + tap * FOLD_GAP) < WIDTH;
+          fetched.runs[i][e].read(from + (c * STRIDE_C + tap * FOLD_GAP * STRIDE_W), valid);
+        }
+      }
+    }
+  }
+
+  // Stores what `fetch` started, and moves the rest of the patch.
+  static INLINE void deposit(Unit* shared, Fetched& fetched, const Element* tensor, Corner corner) {
+    if constexpr (COPY_BYTES == 0) {
+#pragma unroll 1
+      for (int first = 0;; fetch(fetched, tensor, corner, first)) {
+        store(shared, fetched, first);
+        if ((first += HELD * MOVERS) >= TASKS) break;
+      }
+    }
+  }
+
+ private:
+  // What one thread moves at a time. The order keeps both memories' accesses free of conflicts.
+  struct Task {
+    int index, piece, unit, w, row;
+
+    INLINE explicit Task(int index) : index(index) {
+      Digits digits{uint32(index)};
+      piece = digits.next<PIECES>();
+      unit = digits.next<UNIT_LANES>();
+      w = digits.next<VECTORS>() * VECTOR - LEAD;
+      if constexpr (UNIT_LANES * TASK_UNITS == ALL_UNITS) {
+        row = digits.rest;
+      } else {
+        row = digits.next<ROWS>();
+        unit += digits.rest * UNIT_LANES;
+      }
+      unit *= TASK_UNITS;
+    }
+
+    // Columns are dealt out by their remainder, so that a strided tap reads neighbours.
+    INLINE int place(uint32 column) const {
+      const int dealt = column % STEP_W * (ROW / STEP_W) + column / STEP_W;
+      return (row * ROW + dealt) * PIXEL_PITCH + unit * UNIT_PITCH;
+    }
+  };
+
+  struct Source {
+    Offset offset;
+    int w, channel;
+    bool valid;
+
+    INLINE Source(Task task, Corner corner) {
+      Digits digits{uint32(task.row)};
+      const int h = (corner.h * TILE_H * STEP_H + digits.next<EXTENT_H>()) * SKIP_H + ORIGIN_H;
+      const int d = (corner.d * TILE_D * STEP_D + digits.next<EXTENT_D>()) * SKIP_D + ORIGIN_D;
+      const int n = corner.n * EXTENT_N + (EXTENT_N > 1 ? digits.rest : 0);
+      const int group = corner.group + (BLOCK_GROUPS > 1 ? uint32(task.unit) / UNITS : 0);
+      w = (corner.w * TILE_W * STEP_W + task.w) * SKIP_W + ORIGIN_W;
+      channel = FOLD > 1 ? 0 : (corner.unit + uint32(task.unit) % UNITS) * PER_UNIT;
+      valid = uint32(h) < HEIGHT && uint32(d) < DEPTH && (BATCH % EXTENT_N == 0 || n < BATCH) &&
+              (GROUPS % BLOCK_GROUPS == 0 || group < GROUPS);
+      offset = n * STRIDE_N + d * STRIDE_D + h * STRIDE_H + w * STRIDE_W +
+               Offset(group) * CHANNELS * STRIDE_C;
+    }
+  };
+
+  static INLINE void store(Unit* shared, const Fetched& fetched, int first) {
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) {
+      const Task task(first + i * MOVERS + mover());
+#pragma unroll
+      for (int v = 0; v < VECTOR; ++v) {
+        const bool inside = VECTORS * VECTOR == EXTENT_W || uint32(task.w + v) < EXTENT_W;
+#pragma unroll
+        for (int u = 0; u < TASK_UNITS; ++u)
+          if (task.index < TASKS && inside)
+            shared[task.place(task.w + v) + u * UNIT_PITCH] = pack(fetched.runs[i] + u * PER_UNIT, v);
+      }
+    }
+  }
+};

@@ -1,0 +1,140 @@
+"""The `implicit_gemm` family: the layers that pixels.cu takes, and the tilings worth trying."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import product
+from math import prod
+from typing import ClassVar
+
+from convkernels.algorithms.implicit_gemm.crew import has_warpgroups
+from convkernels.algorithms.implicit_gemm.geometry import (
+    Image,
+    ceil_div,
+    column_splits,
+    evenly,
+    flatten,
+    is_planar,
+    merged_groups,
+    widest,
+)
+from convkernels.algorithms.implicit_gemm.patch import best_tiles
+from convkernels.algorithms.implicit_gemm.pixels import PixelKnobs, PixelTiling
+from convkernels.algorithms.implicit_gemm.search import TILE_PARAMETERS, TiledAlgorithm, folds
+from convkernels.errors import Unavailable
+from convkernels.form import Form, Views
+from convkernels.target import Target
+from convkernels.vocabulary import FLOATS
+
+_MAX_PHASES = 32
+
+
+class PixelLayer:
+    def __init__(self, form: Form, views: Views, target: Target) -> None:
+        self.form, self.views, self.target = form, views, target
+        backward = form.result == "x"
+        axes, x, y = flatten(form, views["x"], views["y"])
+        source, self.result = (y, x) if backward else (x, y)
+        self.merge = merged_groups(form)
+        groups = form.groups // self.merge
+        self.channels = self.result.shape[1] // groups
+        self.planar = is_planar(self.result)
+        late = form.residual or form.bias == "full"
+        self.staged_bytes = 4 if late else self.result.item_bytes
+        self.image = cache(lambda fold: Image.of(source, axes, groups, fold, backward))
+
+        weights = views["w"].flip(2, 3, 4) if form.flip else views["w"]
+        weights = weights.merge(2, 4).split(0, form.groups, form.y_per_group)
+        self.filter = weights.permute(0, 2, 1, 3) if backward else weights
+        """By group, result channel, summed channel and tap."""
+        image = self.image(0)
+        self.weights_fit = widest(self.filter, 2) == image.per_unit
+
+        taps = Counter(product(*(reach.lands for reach in image.reaches)))
+        self.phases = prod(reach.phases for reach in image.reaches)
+        self.live_phases = len(taps)
+        window = axes[2].window
+        self.phase_taps = {window: [n // window for n in taps.values()], 1: list(taps.values())}
+        self.nbytes = self.result.nbytes + weights.nbytes + image.read_bytes
+        self._tiles = cache(lambda fold, capacity: best_tiles(self.image(fold), capacity))
+        self._columns = column_splits(self.channels)
+
+    def tiling(self, knobs: PixelKnobs) -> PixelTiling:
+        if knobs.fold and self.merge > 1:
+            raise Unavailable("merged groups are not folded")
+        return PixelTiling(self, knobs)
+
+    def seeds(self) -> Iterator[PixelKnobs]:
+        for fold in folds(self.form):
+            image = self.image(fold)
+            groups = 1 if image.planar else min(image.groups, ceil_div(6, image.units), 4)
+            chunked = {image.units} if fold else {image.units, min(image.units, 4), 1}
+            narrow = [split for split in self._columns if split[1] <= 8]
+            relaid = 1 if self.weights_fit else 3
+            for (across, columns), units in product((*narrow[:2], narrow[-1]), chunked):
+                rows = max(1, 8 // (groups * across))
+                for row_tiles, weights in product((1, 2, 4), (0, relaid)):
+                    tile = self._tiles(fold, 16 * rows * row_tiles)[0]
+                    yield PixelKnobs(
+                        *tile, rows, across, columns, groups, units, 2, weights, fold, 0, 0
+                    )
+            yield PixelKnobs(*self._tiles(fold, 16)[0], 1, 1, 1, 1, min(chunked), 1, 1, fold, 0, 0)
+            if not has_warpgroups(self.form, self.target) or self.channels < 24:
+                continue
+            columns = evenly(ceil_div(self.channels, 8), 16)
+            chunked = {image.units} if fold else {min(image.units, most) for most in (2, 4, 8)}
+            for row_tiles, units, weights in product((1, 2, 4), chunked, (0, relaid)):
+                tile = self._tiles(fold, 128 * row_tiles)[0]
+                yield PixelKnobs(*tile, 8, 1, columns, 1, units, 2, weights, fold, 4, 1)
+
+    def neighbours(self, knobs: PixelKnobs) -> Iterator[PixelKnobs]:
+        image, rows = self.image(knobs.fold), knobs.warp_rows
+        row_tiles = ceil_div(prod(knobs.tile), 16 * rows)
+
+        def resized(rows: int, row_tiles: int, count: int, **more: int) -> Iterator[PixelKnobs]:
+            if 0 < rows <= 16 and 0 < row_tiles <= 8:
+                for tile in self._tiles(knobs.fold, 16 * rows * row_tiles)[:count]:
+                    yield PixelKnobs(*tile, rows, *knobs[5:])._replace(**more)
+
+        yield from resized(rows, row_tiles, 3)
+        for other in {row_tiles // 2, row_tiles * 2, row_tiles - 1, row_tiles + 1, 7}:
+            yield from resized(rows, other, 1)
+        for other in (rows // 2, rows * 2):
+            yield from resized(other, row_tiles, 1)
+            yield from resized(other, row_tiles * rows // max(other, 1), 1)
+        for across, columns in self._columns:
+            other = max(1, rows * knobs.warp_columns // across)
+            yield knobs._replace(warp_columns=across, columns=columns)
+            yield from resized(other, row_tiles, 1, warp_columns=across, columns=columns)
+        for groups in (g for g in (1, 2, 3, 4, 5, 7, 8) if g <= image.groups > 1):
+            other = max(1, rows * knobs.groups // groups)
+            yield knobs._replace(groups=groups)
+            yield from resized(other, row_tiles, 1, groups=groups)
+        for chunks in {ceil_div(image.units, most) for most in (2, 4, 8, 16, 32, 64)}:
+            yield knobs._replace(units=ceil_div(image.units, chunks))
+        yield from (knobs._replace(depth=d) for d in range(1, 5 if image.copy_bytes else 3))
+        yield from (knobs._replace(weights=w) for w in range(2 if self.weights_fit else 4))
+        yield from (knobs._replace(loaders=loaders) for loaders in (0, 4, 8))
+        yield knobs._replace(warpgroups=1 - knobs.warpgroups)
+
+
+class ImplicitGemm(TiledAlgorithm):
+    name = "implicit_gemm"
+    summary = "Tensor-core forward and data gradient from a tile with its halo in shared memory."
+    dtypes = (*FLOATS, "int8")
+    knobs = PixelKnobs
+    parameters: ClassVar[Mapping[str, range]] = {
+        **TILE_PARAMETERS,
+        "units": range(1, 257),
+        "weights": range(4),
+    }
+
+    def check(self, form: Form, target: Target) -> None:
+        if form.result == "w":
+            raise Unavailable("does not compute the filter gradient")
+        if form.result == "x" and prod(form.along("stride")) > _MAX_PHASES:
+            raise Unavailable(f"takes strides with at most {_MAX_PHASES} phases")
+        super().check(form, target)
+
+    def layer(self, form: Form, views: Views, target: Target) -> PixelLayer:
+        return PixelLayer(form, views, target)

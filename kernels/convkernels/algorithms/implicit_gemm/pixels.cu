@@ -1,0 +1,184 @@
+// The forward and data-gradient contractions on tensor cores: pixels are the rows of a matrix
+// product, result channels its columns, and (tap, channel) pairs are summed over.
+//
+// A persistent block keeps its groups and columns, and walks over tiles of pixels. A tile's patch
+// is read once and serves every tap. Channels are summed in CHUNKS, whose weights either stay in
+// shared memory or travel with the patch. A strided data gradient falls into phases, each a small
+// convolution over only the taps that land on it; they share the patch and leave interleaved.
+//
+// Narrow layers are bound by device memory; wider ones by ldmatrix, at 4 cycles for each row tile
+// and 2 for each column tile of a step.
+
+#include "pipeline.cuh"
+
+using Source = Patch<decltype(SOURCE)>;
+constexpr int BLOCK_GROUPS = Source::BLOCK_GROUPS, UNITS = Source::UNITS;
+constexpr int PIXELS = Source::EXTENT_N * Source::TILE_D * Source::TILE_H * Source::TILE_W;
+constexpr int BLOCK_COLUMNS = WARP_COLUMNS * COLUMN_TILES * 8;
+
+#include "outlet.cuh"
+#include "weights.cuh"
+
+using Sums = Sum<Element>[ROW_TILES][COLUMN_TILES][4];
+
+// The rows that one lane names to ldmatrix. A warpgroup names its weights by their `matrix_start`.
+struct Operands {
+  uint32 pixels[ROW_TILES], weights;
+  int pixel_half, weight_half;
+};
+
+// A step sums two units, which need not belong to one tap: entry i of PATCH_PLACES and of
+// WEIGHT_PLACES says where unit i lies, or is -1 to fill an odd count.
+template <int STEP> INLINE void read_pixels(uint32 (&a)[4], const Operands& lane, int row) {
+  constexpr int FIRST = PATCH_PLACES[2 * STEP], SECOND = PATCH_PLACES[2 * STEP + 1];
+  if constexpr (SECOND >= 0) {
+    load_matrices<false>(a, lane.pixels[row] + lane.pixel_half * 16 * (SECOND - FIRST) + 16 * FIRST);
+  } else {
+    uint32 half[2];
+    load_matrices<false>(half, lane.pixels[row] + 16 * FIRST);
+    a[0] = half[0], a[1] = half[1], a[2] = a[3] = 0;
+  }
+  round_operand(a);
+}
+
+template <int STEP, bool LAST, class Tile> INLINE void multiply(Tile& sums, const Operands& lane) {
+  constexpr int FIRST = WEIGHT_PLACES[2 * STEP], SECOND = WEIGHT_PLACES[2 * STEP + 1];
+  constexpr int APART = SECOND >= 0 ? SECOND - FIRST : 0;
+  uint32 a[ROW_TILES][4];
+  if constexpr (WARPGROUPS) {
+#pragma unroll
+    for (int i = 0; i < ROW_TILES; ++i) read_pixels<STEP>(a[i], lane, i);
+    const uint64 b = matrix_descriptor(lane.weights + FIRST, APART, 8);
+    open_mmas();
+#pragma unroll
+    for (int i = 0; i < ROW_TILES; ++i) start_mma<Element, false>(sums[i], a[i], b);
+    close_mmas();
+    await_mmas<LAST ? 0 : 1>();
+  } else {
+    uint32 b[COLUMN_TILES][2];
+    read_columns<false>(b, lane.weights + lane.weight_half * 16 * APART + 16 * FIRST, 8 * COLUMN_PITCH);
+#pragma unroll
+    for (auto& column : b) {
+      if (SECOND < 0) column[1] = 0;
+      round_operand(column);
+    }
+#pragma unroll
+    for (int i = 0; i < ROW_TILES; ++i) {
+      read_pixels<STEP>(a[i], lane, i);
+#pragma unroll
+      for (int j = 0; j < COLUMN_TILES; ++j) mma<Element>(sums[i][j], a[i], b[j]);
+    }
+  }
+}
+
+template <int FIRST, int END, bool LAST> INLINE void multiply_all(Sums& sums, const Operands& lane) {
+  if constexpr (END - FIRST > 1) {
+    multiply_all<FIRST, (FIRST + END) / 2, false>(sums, lane);
+    multiply_all<(FIRST + END) / 2, END, LAST>(sums, lane);
+  } else if constexpr (END > FIRST) {
+    multiply<FIRST, LAST>(sums, lane);
+  }
+}
+
+// Without room of its own, the tile of results takes the place of its patch.
+constexpr bool IN_PLACE = STAGED_AT < 0;
+// Where a phase can leave as soon as it is summed, the next one reuses its registers.
+constexpr bool LEAVE_EARLY = !IN_PLACE && CHUNKS == 1;
+constexpr int ALL_PHASES = PHASE_STARTS.size - 1;
+
+template <int PHASE = 0>
+INLINE void sum_phases(Sums* sums, const Operands& lane, const Outlet& outlet) {
+  constexpr int FIRST = PHASE_STARTS[PHASE], END = PHASE_STARTS[PHASE + 1];
+  if (CHUNKS == 1 || FIRST == END) clear(sums[PHASE]);
+  // A long window's steps repeat at regular distances, and a loop over those compiles faster.
+  Operands moved = lane;
+#pragma unroll 1
+  for (int repeat = 0; FIRST < END && repeat < REPEATS; ++repeat) {
+    if constexpr (WARPGROUPS) pin(sums[PHASE]);
+    multiply_all<FIRST, END, true>(sums[PHASE], moved);
+    if constexpr (WARPGROUPS) pin(sums[PHASE]);
+#pragma unroll
+    for (uint32& row : moved.pixels) row += 16 * PATCH_PERIOD;
+    moved.weights += (WARPGROUPS ? 1 : 16) * WEIGHT_PERIOD;
+  }
+  if constexpr (LEAVE_EARLY) stage<PHASE>(outlet, sums[PHASE]);
+  if constexpr (PHASE + 1 < ALL_PHASES) sum_phases<PHASE + 1>(sums, lane, outlet);
+}
+
+template <int PHASE = 0> INLINE void stage_phases(const Outlet& outlet, Sums* sums) {
+  stage<PHASE>(outlet, sums[PHASE]);
+  clear(sums[PHASE]);
+  if constexpr (PHASE + 1 < ALL_PHASES) stage_phases<PHASE + 1>(outlet, sums);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ filter,
+              Result* __restrict__ result, const int tiles, const int walkers, EPILOGUE_PARAMETERS) {
+  constexpr int GROUP_BLOCKS = ceil_div(Source::GROUPS, BLOCK_GROUPS);
+  constexpr int COLUMN_BLOCKS = ceil_div(RESULT_CHANNELS, BLOCK_COLUMNS);
+  const Epilogue epilogue{bias, residual, scales};
+  Unit* const shared = shared_memory<Unit>();
+
+  // Blocks that read the same pixels are neighbours, so they meet in L2.
+  Digits block{blockIdx.x};
+  const int first_channel = block.next<COLUMN_BLOCKS>() * BLOCK_COLUMNS;
+  const int first_group = block.next<GROUP_BLOCKS>() * BLOCK_GROUPS, first_tile = block.rest;
+  const int lane = threadIdx.x % 32;
+  Digits warp{__shfl_sync(~0u, threadIdx.x / 32, 0)};
+  const int pixel = warp.next<WARP_ROWS>() * ROW_TILES * 16;
+  const int column = warp.next<WARP_COLUMNS>() * COLUMN_TILES * 8, group = warp.next<BLOCK_GROUPS>();
+
+  int windows[ROW_TILES];
+#pragma unroll
+  for (int i = 0; i < ROW_TILES; ++i)
+    windows[i] = Source::window(min(pixel + 16 * i + lane % 16, PIXELS - 1)) +
+                 group * UNITS * Source::UNIT_PITCH;
+  const int weight_row = group * BLOCK_COLUMNS + column;
+
+  const auto corner = [&](uint32 item) {
+    return corner_of(first_tile + item / CHUNKS * walkers, first_group, item % CHUNKS * UNITS);
+  };
+  const auto keep_weights = [&] {
+#pragma unroll 1
+    for (int chunk = 0; chunk < CHUNKS; ++chunk)
+      load_weights<WORKERS>(shared + WEIGHTS_AT + chunk * WEIGHT_UNITS, filter, threadIdx.x,
+                            first_group, first_channel, chunk * UNITS);
+  };
+  // Copies go first, to be waited for with the first patch. Gathers wait, so they go after it.
+  if (!STREAM && COPY_WEIGHTS && threadIdx.x < WORKERS) keep_weights();
+
+  Source::Fetched fetched;
+  Sums sums[ALL_PHASES];
+  run_pipeline(
+      shared, uint32(tiles - first_tile + walkers - 1) / walkers * CHUNKS,
+      [&] {
+        if constexpr (!STREAM && !COPY_WEIGHTS) keep_weights();
+#pragma unroll
+        for (Sums& phase : sums) clear(phase);
+      },
+      [&](uint32 item, Unit* stage) {
+        Source::copy(stage, source, corner(item));
+        if constexpr (STREAM)
+          load_weights<MOVERS>(stage + WEIGHTS_AT, filter, mover(), first_group, first_channel,
+                               item % CHUNKS * UNITS);
+      },
+      [&](int item) { Source::fetch(fetched, source, corner(item)); },
+      [&](int item, Unit* stage) { Source::deposit(stage, fetched, source, corner(item)); },
+      [&](uint32 item, Unit* patch) {
+        const uint32 weights = shared_address(STREAM ? patch : shared + item % CHUNKS * WEIGHT_UNITS) +
+                               16 * (WEIGHTS_AT + weight_row * COLUMN_PITCH);
+        Operands operands{{}, WARPGROUPS ? matrix_start(weights) : weights + lane % 8 * 16 * COLUMN_PITCH,
+                          lane / 16, lane / 8 % 2};
+#pragma unroll
+        for (int i = 0; i < ROW_TILES; ++i) operands.pixels[i] = shared_address(patch) + 16 * windows[i];
+        auto* staged = reinterpret_cast<Staged*>(IN_PLACE ? patch : shared + STAGED_AT);
+        const Outlet outlet{staged, opaque(pixel + lane / 4), weight_row + lane % 4 * 2, first_group + group,
+                            first_channel + column + lane % 4 * 2, epilogue};
+        sum_phases(sums, operands, outlet);
+        if (item % CHUNKS < CHUNKS - 1) return;
+        if constexpr (IN_PLACE) sync_workers();
+        if constexpr (!LEAVE_EARLY) stage_phases(outlet, sums);
+        sync_workers();
+        drain(result, staged, corner(item), first_channel, epilogue);
+      });
+}

@@ -1,0 +1,85 @@
+// Shared memory is addressed in units: 16 bytes of consecutive channels, one row of an ldmatrix.
+
+#include "warpgroup.cuh"
+
+using Offset = Either<WIDE, int64, int>;
+using Unit = Vector<uint32, 4>;
+constexpr int PER_UNIT = 16 / sizeof(Element), PER_WORD = 4 / sizeof(Element);
+using Bits = Either<PER_WORD == 1, uint32, Either<PER_WORD == 2, unsigned short, unsigned char>>;
+
+// A block has WORKERS threads that multiply, and may have LOADERS more that only fill the stages.
+constexpr int THREADS = WORKERS + LOADERS, MOVERS = LOADERS ? LOADERS : WORKERS;
+INLINE int mover() { return opaque(threadIdx.x) - (THREADS - MOVERS); }
+INLINE void sync_workers() { barrier<1, WORKERS>(); }
+
+// Takes a mixed-radix number apart, fastest digit first.
+struct Digits {
+  uint32 rest;
+
+  template <int BASE> INLINE int next() {
+    const int digit = rest % BASE;
+    rest /= BASE;
+    return digit;
+  }
+};
+
+// Consecutive elements on their way through registers. Nothing touches them between the load and
+// `pack`, so that many loads are in flight at once.
+template <int COUNT> struct Run {
+  static constexpr int WORDS = ceil_div(COUNT, PER_WORD);
+  Vector<uint32, WORDS> words;
+
+  INLINE void read(const Element* source, bool valid) {
+    words = {};
+    if (!valid) return;
+    if constexpr (COUNT == 1) words.at[0] = *reinterpret_cast<const Bits*>(source);
+    else if constexpr (COUNT < PER_WORD) words.at[0] = *reinterpret_cast<const unsigned short*>(source);
+    else words = *reinterpret_cast<const Vector<uint32, WORDS>*>(source);
+  }
+};
+
+// Element `index` of each of PER_UNIT runs.
+template <int COUNT> INLINE Unit pack(const Run<COUNT>* runs, int index = 0) {
+  Unit unit;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto word = [&](int run) { return runs[i * PER_WORD + run].words.at[index / PER_WORD]; };
+    if constexpr (PER_WORD == 1) {
+      unit.at[i] = word(0);
+    } else if constexpr (PER_WORD == 2) {
+      unit.at[i] = __byte_perm(word(0), word(1), index % 2 ? 0x7632 : 0x5410);
+    } else {
+      const int bytes = 0x40 + 0x11 * (index % 4);
+      unit.at[i] = __byte_perm(__byte_perm(word(0), word(1), bytes),
+                               __byte_perm(word(2), word(3), bytes), 0x5410);
+    }
+  }
+  return unit;
+}
+
+template <class T, int ROWS, int COLUMNS> INLINE void clear(T (&sums)[ROWS][COLUMNS][4]) {
+#pragma unroll
+  for (int i = 0; i < ROWS * COLUMNS * 4; ++i) sums[i / 4 / COLUMNS][i / 4 % COLUMNS][i % 4] = 0;
+}
+
+// The column tiles of a step, `pitch` units apart. `row` is this lane's, of the first tile.
+template <bool TRANSPOSE, int TILES>
+INLINE void read_columns(uint32 (&b)[TILES][2], uint32 row, int pitch) {
+#pragma unroll
+  for (int j = 0; j + 1 < TILES; j += 2) {
+    uint32 two[4];
+    load_matrices<TRANSPOSE>(two, row + (threadIdx.x & 16) * pitch + 16 * j * pitch);
+    b[j][0] = two[0], b[j][1] = two[1], b[j + 1][0] = two[2], b[j + 1][1] = two[3];
+  }
+  if constexpr (TILES % 2) load_matrices<TRANSPOSE>(b[TILES - 1], row + 16 * (TILES - 1) * pitch);
+}
+
+// Tensor cores drop the 13 low bits of a float32, which would bias every sum towards zero. Adding
+// half of what they drop rounds instead. Inf and NaN stay as they are.
+template <int N> INLINE void round_operand(uint32 (&words)[N]) {
+  if constexpr (same_type<Element, float32>) {
+#pragma unroll
+    for (uint32& word : words)
+      if (fabsf(__uint_as_float(word)) < 3.4e38f) word += 0x1000;
+  }
+}

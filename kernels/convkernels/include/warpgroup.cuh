@@ -1,0 +1,82 @@
+// Hopper's own instructions, which four neighbouring warps issue together. Only for sm_90.
+
+#include "hardware.cuh"
+
+INLINE uint32 matrix_start(uint32 shared_address) { return shared_address >> 4 & 0x3fff; }
+
+// A 16-deep matrix of 16-bit floats in shared memory, in blocks of 8 by 8 whose 128 bytes are
+// contiguous. Blocks lie `down` apart along the sum and `across` along the columns. All three
+// numbers count 16 bytes.
+INLINE uint64 matrix_descriptor(uint32 start, uint32 down, uint32 across) {
+  return uint64(across) << 32 | (start + (down << 16));
+}
+
+// Between writing shared memory and the barrier after which `start_mma` reads it.
+INLINE void publish_to_mma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Between writing registers and the `start_mma` that reads them.
+INLINE void open_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Waits until at most PENDING closed batches of `start_mma` are unfinished.
+template <int PENDING> INLINE void await_mmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
+
+INLINE void close_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Keeps the compiler from moving its own use of the sums across this point.
+template <class T, int ROWS, int COLUMNS> INLINE void pin(T (&sums)[ROWS][COLUMNS][4]) {
+#pragma unroll
+  for (int i = 0; i < ROWS * COLUMNS * 4; ++i)
+    asm volatile("" : "+f"(sums[i / 4 / COLUMNS][i / 4 % COLUMNS][i % 4]) :: "memory");
+}
+
+// Moves registers between a block's warpgroups: one gives some up, and others may then take them.
+template <int COUNT> INLINE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
+}
+template <int COUNT> INLINE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
+}
+
+// Starts sums (64 rows, 8 * TILES columns) += a * b. Each warp has 16 of the rows, in the registers
+// that `mma` would use. A block of b holds a column in each 16 bytes, or if TURNED a row.
+template <class T, bool TURNED, int TILES>
+INLINE void start_mma(float (&sums)[TILES][4], const uint32 (&a)[4], uint64 b) {
+  // Every width is handed sixteen tiles and names only its own, so that one operand list serves.
+  float s[16][4] = {};
+#pragma unroll
+  for (int i = 0; i < 4 * TILES; ++i) s[i / 4][i % 4] = sums[i / 4][i % 4];
+#define SUMS_1 "%0, %1, %2, %3"
+#define SUMS_2 SUMS_1 ", %4, %5, %6, %7"
+#define SUMS_3 SUMS_2 ", %8, %9, %10, %11"
+#define SUMS_4 SUMS_3 ", %12, %13, %14, %15"
+#define SUMS_5 SUMS_4 ", %16, %17, %18, %19"
+#define SUMS_6 SUMS_5 ", %20, %21, %22, %23"
+#define SUMS_7 SUMS_6 ", %24, %25, %26, %27"
+#define SUMS_8 SUMS_7 ", %28, %29, %30, %31"
+#define SUMS_9 SUMS_8 ", %32, %33, %34, %35"
+#define SUMS_10 SUMS_9 ", %36, %37, %38, %39"
+#define SUMS_11 SUMS_10 ", %40, %41, %42, %43"
+#define SUMS_12 SUMS_11 ", %44, %45, %46, %47"
+#define SUMS_13 SUMS_12 ", %48, %49, %50, %51"
+#define SUMS_14 SUMS_13 ", %52, %53, %54, %55"
+#define SUMS_15 SUMS_14 ", %56, %57, %58, %59"
+#define SUMS_16 SUMS_15 ", %60, %61, %62, %63"
+#define TIE(J) "+f"(s[J][0]), "+f"(s[J][1]), "+f"(s[J][2]), "+f"(s[J][3])
+#define TIE_4(J) TIE(J), TIE(J + 1), TIE(J + 2), TIE(J + 3)
+#define START_MMA(TYPES, SUMS)                                                              \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n%69k16.f32." TYPES " {" SUMS "}, "         \
+               "{%64, %65, %66, %67}, %68, 1, 1, 1, %70;"                                   \
+               : TIE_4(0), TIE_4(4), TIE_4(8), TIE_4(12)                                    \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(8 * TILES),        \
+                 "n"(int(TURNED)))
+#define WIDTH_OF(N)                                                                         \
+  if constexpr (TILES == N && same_type<T, float16>) START_MMA("f16.f16", SUMS_##N);        \
+  else if constexpr (TILES == N) START_MMA("bf16.bf16", SUMS_##N);
+  WIDTH_OF(1) WIDTH_OF(2) WIDTH_OF(3) WIDTH_OF(4) WIDTH_OF(5) WIDTH_OF(6) WIDTH_OF(7) WIDTH_OF(8)
+  WIDTH_OF(9) WIDTH_OF(10) WIDTH_OF(11) WIDTH_OF(12) WIDTH_OF(13) WIDTH_OF(14) WIDTH_OF(15)
+  WIDTH_OF(16)
+#pragma unroll
+  for (int i = 0; i < 4 * TILES; ++i) sums[i / 4][i % 4] = s[i / 4][i % 4];
+}
