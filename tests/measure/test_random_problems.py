@@ -9,54 +9,75 @@ import random
 import numpy as np
 import pytest
 
+from convkernels.algorithms.catalog import describe, lower, menu
 from convkernels.arrays import NUMPY_DTYPES, rounded
-from convkernels.devices.base import Timing
+from convkernels.errors import Unavailable
 from convkernels.form import Form
+from convkernels.measure.memory import Arena
 from convkernels.measure.reference import logical, reference
 from convkernels.measure.trials import random_trial
-from convkernels.measure.tuner import Tuner, finish
+from convkernels.measure.verify import Verifier
 from tests.problems import random_problem
 
 _ON_GPU = int(os.environ.get("CONVTUNE_RANDOM_PROBLEMS", "40"))
-_NO_TIME = Timing(1000, 1)
-CASES = [("cpu", seed) for seed in range(60)] + [
+CASES = [("cpu", seed) for seed in range(100)] + [
     pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(_ON_GPU)
 ]
 
 
+class Exam:
+    """One set of inputs, marked on the host, so that the verifier is held to account too."""
+
+    def __init__(self, device, form, seed):
+        self.device, self.form, self.trial = device, form, random_trial(form)
+        self.arena, rng, whole = Arena(device, form), np.random.default_rng(seed), {}
+        for role, pattern in self.trial.patterns.items():
+            view = form.views()[role]
+            values = rounded(rng.uniform(-1, 1, view.size) * pattern.amplitude, view.dtype)
+            device.write(self.arena.pointers[role], values)
+            whole[role] = logical(form, role, values)
+        self.expected = reference(form, whole, self.trial.scales)
+        if form.result_dtype == "int8":
+            self.expected[form.result] = self.expected[form.result].clip(-128, 127)
+
+    def passes(self, plan):
+        self.arena.run_guarded(plan, self.trial.scales)
+        return all(self._close(role) for role in self.form.outputs)
+
+    def _close(self, role):
+        view = self.form.views()[role]
+        found = np.empty(view.size, NUMPY_DTYPES[view.dtype])
+        self.device.read(self.arena.pointers[role], found)
+        tolerance = self.trial.tolerances[role]
+        return np.allclose(logical(self.form, role, found), self.expected[role], *tolerance)
+
+
 @pytest.mark.parametrize(("kind", "seed"), CASES)
-def test_every_variant_is_right(request, monkeypatch, kind, seed):
+def test_every_variant_is_right(request, record_property, kind, seed):
     device = request.getfixturevalue(kind)
     problem = random_problem(random.Random(seed))
     form = Form.of(problem)
-    # Which variant is fastest does not matter here, so the GPU can be shared.
-    monkeypatch.setattr("convkernels.measure.search.contenders", lambda racing: [])
-    monkeypatch.setattr("convkernels.measure.search._REFINING_ROUNDS", 0)
-    monkeypatch.setattr(device, "time", lambda run: (run(), _NO_TIME)[1])
-    results = finish(Tuner(device).tune(form, "full"))
-
-    # A library's plan may be wrong, and is then recorded as such. Our own code may not.
-    ours = [r for r in results if "cudnn" not in r.requires]
-    faulty = [f"{r.algorithm}: {r.reason}" for r in ours if r.status not in ("ok", "unavailable")]
-    assert not faulty, problem.key
-    passed = [result for result in results if result.status == "ok"]
-    assert any("reproducible" in r.attributes and r.workspace_bytes == 0 for r in passed)
-    for result in results:
-        request.node.user_properties.append((result.status, f"{result.algorithm} {result.reason}"))
-
-    # The verifier's own evaluation is held to account too: other inputs, compared on the host.
-    trial, rng, views = random_trial(form), np.random.default_rng(seed), form.views()
-    inputs = {
-        role: rounded(rng.uniform(-1, 1, views[role].size) * pattern.amplitude, views[role].dtype)
-        for role, pattern in trial.patterns.items()
-    }
-    whole = {role: logical(form, role, values) for role, values in inputs.items()}
-    expected = reference(form, whole, trial.scales)
-    for result in {r.algorithm.name: r for r in passed}.values():
-        plan = device.build(form, result.algorithm)
-        outputs, _ = device.execute(form, plan, inputs, trial.scales)
-        for role, values in outputs.items():
-            assert values.dtype == NUMPY_DTYPES[views[role].dtype]
-            wanted = expected[role].clip(-128, 127) if values.dtype == np.int8 else expected[role]
-            found, message = logical(form, role, values), f"{problem.key} {result.algorithm}"
-            np.testing.assert_allclose(found, wanted, *trial.tolerances[role], err_msg=message)
+    exam, verifier = Exam(device, form, seed), Verifier(device, form)
+    verified, dependable = set(), False
+    for variant, _ in menu(form, device.target).offers:
+        try:
+            program = lower(form, variant, device.target)
+            declared = describe(form, variant, program).attributes
+            plan = device.load(program, form.views())
+        except Unavailable:
+            continue
+        right, lineage = exam.passes(plan), tuple(link.name for link in variant.chain)
+        record_property("ran", lineage[-1])
+        if right and lineage in verified:
+            continue
+        verified.add(lineage)
+        verdict = verifier.verify(plan, declared)
+        message = f"{problem.key} {variant} {verdict.reason}"
+        # One of cuDNN's plans may be wrong, as long as it is found out. Our own code may not.
+        assert right or verdict.status == "wrong", message
+        if verdict.status == "wrong" and lineage[-1] == "cudnn":
+            record_property("wrong", message)
+        else:
+            assert verdict.status == "ok", message
+            dependable |= "reproducible" in verdict.attributes and not plan.workspace_bytes
+    assert dependable, problem.key

@@ -100,6 +100,11 @@ def guesses(form: Form, target: Target) -> Iterator[Description]:
             continue
 
 
+def _is_launch_bound(form: Form, target: Target) -> bool:
+    """Work of a fraction of a microsecond, which is not worth compiling unlikely tilings for."""
+    return target.kind == "cuda" and form.nbytes < 2**18 and form.flops < 2**24
+
+
 def _promising(family: Algorithm | Rewrite, offers: Iterator[Offer]) -> Iterator[Offer]:
     """A library lists its promising offers first."""
     select = takewhile if family.needs_device else filter
@@ -128,7 +133,9 @@ def _offers(
         raise Unavailable("needs the device")
     _check(family, form, target)
     if isinstance(family, Algorithm):
-        yield from family.offers(form, target)
+        offers = enumerate(family.offers(form, target))
+        brief = _is_launch_bound(form, target) and not family.needs_device
+        yield from (offer for rank, offer in offers if offer.promising or not (brief and rank))
         return
     for outer in family.offers(form, target) if rewrites_left else ():
         if fast and not outer.promising:
