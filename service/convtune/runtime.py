@@ -26,10 +26,12 @@ from convtune.schemas import Answer
 __all__ = ["Executable", "Scales", "local_device"]
 
 
-@cache
+_open_once = cache(open_device)
+
+
 def local_device(kind: DeviceKind, index: int = 0) -> Device:
     """Its `target.id` and `target.versions` are what to send as `device` and `versions`."""
-    return open_device(kind, index)
+    return _open_once(kind, index)
 
 
 def description(answer: Answer) -> Description:

@@ -121,4 +121,6 @@ def _add_rows(sheet: Sheet, cases: Sequence[Case], measurement: Measurement) -> 
     sheet.rows = [row for row in sheet.rows if (row.workload, row.layer, row.op) not in places]
     for workload, layer, family, count, problem in cases:
         place = {"workload": workload, "layer": layer, "family": family, "count": count}
-        sheet.rows.append(Row(**place, op=problem.op, key=problem.key, **figures))
+        sheet.rows.append(
+            Row.model_validate({**place, **figures, "op": problem.op, "key": problem.key})
+        )

@@ -129,12 +129,14 @@ def patch_stock(module: nn.Module, router: Router, name: str, kept: Collection[o
 def patch_caller(module: nn.Module, router: Router, name: str) -> None:
     own, original = vars(module).get("forward"), type(module).forward
 
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        run = MethodType(original, self) if own is None else own
+    def run(self: nn.Module, args: Any, kwargs: Any) -> Any:
+        return original(self, *args, **kwargs) if own is None else own(*args, **kwargs)
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and _heard():
-            return run(*args, **kwargs)
+            return run(self, args, kwargs)
         with Routing(router, name):
-            return run(*args, **kwargs)
+            return run(self, args, kwargs)
 
     # Training frameworks read the signature to choose which fields of a batch to pass.
     forward.__signature__ = signature(original)  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from convkernels.problem import Problem
 from convkernels.vocabulary import Op
-from convtune.torch.calls import deterministic, geometry_for, tf32_allowed
+from convtune.torch.calls import deterministic, geometry_for, memory_format, tf32_allowed
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -41,6 +41,7 @@ class Layer:
         self._forward = runs.get("forward")
         self._data, self._filter = runs.get("backward_data"), runs.get("backward_filter")
         self._counts, self._reproducible = counts, reproducible
+        self._format = memory_format(problem)
         self._tf32 = problem.compute == "tf32"
         self._bias_shape = problem.output[1:2] if problem.bias else None
 
@@ -60,7 +61,11 @@ class Layer:
         grad_input = grad_weight = grad_bias = None
         if create_graph:
             self._counts.fallbacks["double backward"] += 1
-        else:
+        elif (data and self._data) or (filter and self._filter):
+            # Each op would make these copies again.
+            grad_output = grad_output.contiguous(memory_format=self._format)
+            if filter:
+                input = input.contiguous(memory_format=self._format)
             if data and self._data:
                 grad_input = self._try(self._data, grad_output, input, weight)
                 data = grad_input is None
@@ -125,4 +130,4 @@ class _Convolution(torch.autograd.Function):
 
 # Skips the Python half of `Function.apply`, which serves functorch: that never gets here.
 differentiable: Callable[[Tensor, Tensor, Tensor | None, Layer], Tensor]
-differentiable = super(torch.autograd.Function, _Convolution).apply  # type: ignore[misc]
+differentiable = super(torch.autograd.Function, _Convolution).apply

@@ -152,7 +152,7 @@ def _backward_filter(
     return _gradients(find, "backward_filter", name, grad, input, weight)
 
 
-_library: Any = torch.library.Library("convtune", "DEF")
+_library: Any = torch.library.Library("convtune", "DEF")  # type: ignore[no-untyped-call]
 _library.define(
     "convolution(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, "
     "int[] dilation, bool transposed, int[] output_padding, int groups, str router) -> Tensor",

@@ -10,6 +10,7 @@ from torch.nn import Parameter
 
 from convkernels.errors import Unavailable
 from convkernels.problem import Problem
+from convkernels.vocabulary import Op
 from convtune.torch import calls
 from convtune.torch.calls import Arguments, autocast_dtype, tf32_allowed
 from convtune.torch.layer import Counts, Layer, differentiable
@@ -77,7 +78,7 @@ class Router:
             route = self._routes[signature] = self._find(input, weight, bias, arguments)
         layer, fallback = route
         if layer is None:
-            return fallback and self._fall_back(fallback)  # type: ignore[return-value]
+            return self._fall_back(fallback) if fallback else None
         if cast is not None:
             if input_dtype is not cast:
                 input = input.to(dtype=cast)
@@ -89,7 +90,7 @@ class Router:
             return differentiable(input, weight, bias, layer)
         return layer.forward(input, weight, bias)
 
-    def is_known(self, problem: Problem, ops: Iterable[calls.Op]) -> bool:
+    def is_known(self, problem: Problem, ops: Iterable[Op]) -> bool:
         """If not, the ops that are new are passed on to be tuned for the next run."""
         wanted = [calls.with_op(problem, op) for op in ops]
         if unseen := [each for each in wanted if each.key not in self._known]:
@@ -113,5 +114,6 @@ class Router:
             return Route(None, "strided view")
         return Route(layer)
 
-    def _fall_back(self, reason: str) -> None:
+    def _fall_back(self, reason: str) -> Tensor | None:
         self.counts.fallbacks[reason] += 1
+        return None

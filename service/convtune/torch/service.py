@@ -42,15 +42,16 @@ class Service:
                 "workspace_limit": self.workspace_limit,
                 "require": ["reproducible"] if self.reproducible else [],
             }
-            ours = self.client.best_many(problems, versions=self.target.versions, **wishes)
             anyones = self.client.best_many(problems, **wishes)
+            wishes["versions"] = self.target.versions
+            ours = self.client.best_many(problems, **wishes)
+            return [
+                self._entry(own, best, failures.get(problem.key, untuned))
+                for problem, own, best in zip(problems, ours, anyones, strict=True)
+            ]
         except ConvtuneError as error:
             log.warning("convtune leaves %d ops to PyTorch: %s", len(problems), error)
             return [Entry(reason=str(error), pending=True)] * len(problems)
-        return [
-            self._entry(own, best, failures.get(problem.key, untuned))
-            for problem, own, best in zip(problems, ours, anyones, strict=True)
-        ]
 
     def submit(self, problems: Sequence[Problem], priority: int | None = None) -> Job:
         """To a worker with this job's versions if one is alive, and otherwise to any."""
@@ -85,18 +86,23 @@ class Service:
         if isinstance(best, Answer) and best.source != "heuristic":
             best_us = best.time_us
             conflict = runtime.version_conflict(runtime.description(best), self.target)
-        if isinstance(own, ConvtuneError):
-            return Entry(reason=str(own), pending=True)
-        if own.source == "heuristic":
-            reason = f"the service's answer {conflict}" if conflict else untuned
-            return Entry(reason=reason, pending=True)
+        if isinstance(own, ConvtuneError) or own.source == "heuristic":
+            reason = str(own) if isinstance(own, ConvtuneError) else untuned
+            return Entry(
+                reason=f"the service's answer {conflict}" if conflict else reason, pending=True
+            )
         lost_us = own.time_us - best_us if conflict and own.time_us and best_us else 0
         return Entry(
             answer=runtime.description(own),
             time_us=own.time_us,
-            pytorch_us=own.baseline_us,
+            pytorch_us=self._baseline_us(own.problem) if self.reproducible else None,
             version_cost_us=max(lost_us, 0),
         )
+
+    def _baseline_us(self, problem: Problem) -> float | None:
+        """cuDNN's own first choice stands in for PyTorch in a job that must not time it."""
+        results = self.client.results(problem, device=self.target.id).results
+        return next((result.time_us for result in results if result.baseline), None)
 
 
 class Backlog:

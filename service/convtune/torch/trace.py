@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from convkernels.errors import Unavailable
+from convkernels.errors import InvalidProblem, Unavailable
 from convkernels.problem import Problem
 from convkernels.vocabulary import OPS, Op
 from convtune import workloads
@@ -88,7 +88,9 @@ def _watching(
     model: nn.Module | None, place: torch.device | None = None, router: Router | None = None
 ) -> Iterator[Trace]:
     watcher = _Watcher(place, router)
-    names = {id(module): name for name, module in model.named_modules()} if model else {}
+    names = (
+        {id(module): name for name, module in model.named_modules()} if model is not None else {}
+    )
 
     def enter(module: nn.Module, _: object) -> None:
         watcher.stack.append(names.get(id(module), watcher.stack[-1]))
@@ -113,9 +115,11 @@ def record(path: str | os.PathLike[str], model: nn.Module | None = None) -> Iter
     A layer's `count` is its number of calls, so wrap one step. With `model`, layers get its
     modules' names. Inside the block PyTorch runs every convolution, uncompiled.
     """
-    with _watching(model and unwrapped(model)) as found:
+    with _watching(None if model is None else unwrapped(model)) as found:
         yield
-    write_json(Path(path), found.workload(Path(path).stem).body())
+    if not (workload := found.workload(Path(path).stem)).layers:
+        raise InvalidProblem(str(path), "no convolution that convtune can take ran in the block")
+    write_json(Path(path), workload.body())
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -151,7 +155,7 @@ def _runner(model: nn.Module, example: Any) -> Callable[[], object]:
         return lambda: model(**example)
     if isinstance(example, tuple):
         return lambda: model(*example)
-    return example if callable(example) else lambda: model(example)  # type: ignore[no-any-return]
+    return example if callable(example) else lambda: model(example)
 
 
 def _copy(tensor: Tensor) -> Tensor:
