@@ -206,7 +206,7 @@ class Chooser:
     def _answer(self, problem: Problem, choice: Choice) -> Answer:
         candidate = choice.candidate
         measured = {name: getattr(candidate, name, None) for name in _MEASURES}
-        return Answer(
+        return Answer.model_construct(  # Validating would check the whole problem again.
             key=problem.key,
             problem=problem,
             device=self.device,

@@ -18,6 +18,7 @@ Schema = dict[str, Any]
 
 EXAMPLE = {"input": [8, 16, 28, 28], "filter": [32, 16, 3, 3], "padding": 1}
 BINARY: Schema = {"schema": {"type": "string", "format": "binary"}}
+FILE_BODY: Schema = {"application/octet-stream": BINARY}
 
 _REFERENCE = "#/components/schemas/{model}"
 _BODY_MODELS = (Problem, RunRequest, NewPin, NewBan, Error)

@@ -1,6 +1,7 @@
 """What the routes of one front end share, and the loop that keeps it current."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -60,6 +61,7 @@ class Service:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.refresh()
+        gc.freeze()  # A full collection stalls every request, and most objects are the imports'.
         follower = asyncio.create_task(self._follow())
         try:
             yield

@@ -20,7 +20,7 @@ from convtune import schemas
 from convtune.api import tensors
 from convtune.api.chooser import Chooser
 from convtune.api.errors import Rejected, too_large
-from convtune.api.openapi import BINARY, json_body, reference, takes
+from convtune.api.openapi import BINARY, FILE_BODY, json_body, reference, takes
 from convtune.api.reading import (
     PROBLEM_FIELDS,
     chunks_of,
@@ -44,7 +44,7 @@ _EXAMPLE = {
     "problem": {"input": [1, 1, 4], "filter": [1, 1, 2]},
     "tensors": {"input": [[[1, 2, 3, 4]]], "filter": [[[1, 10]]]},
 }
-_BODIES = json_body(reference(schemas.RunRequest), _EXAMPLE) | {schemas.SAFETENSORS: BINARY}
+_BODIES = json_body(reference(schemas.RunRequest), _EXAMPLE) | FILE_BODY
 _FAILURES = {
     "wrong_result": (409, "wrong_result"),
     "too_large": (413, "too_large"),

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 
 from convtune import schemas
-from convtune.api.openapi import BINARY, takes
+from convtune.api.openapi import BINARY, FILE_BODY, takes
 from convtune.api.reading import chunks_of, query_of, validated
 from convtune.api.service import Service
 
@@ -29,7 +29,7 @@ def export(request: Request) -> StreamingResponse:
     )
 
 
-@router.post("/import", openapi_extra=takes(body=_LINES))
+@router.post("/import", openapi_extra=takes(body=FILE_BODY))
 async def merge(request: Request) -> schemas.Imported:
     """Merge an export. A file with a bad line changes nothing."""
     validated(schemas.Request, query_of(request))

@@ -1,0 +1,1 @@
+"""The front end's speed, each figure a ratio within one run: `python -m benchmarks.service`."""
