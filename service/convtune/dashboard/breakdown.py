@@ -75,6 +75,16 @@ def layers(lines: Iterable[Line]) -> list[Layer]:
     return found
 
 
+def by_family(lines: Iterable[Line]) -> dict[str, Total]:
+    """By the winner's family, the costliest first."""
+    won: dict[str, list[Line]] = {}
+    for line in lines:
+        if line.family:
+            won.setdefault(line.family, []).append(line)
+    totals = {family: Total.of(own) for family, own in won.items()}
+    return dict(sorted(totals.items(), key=lambda item: -(item[1].time_us or 0)))
+
+
 def by_layout(lines: Sequence[Line]) -> dict[str, Sequence[Line]]:
     """The two halves of a `layout=any` job, which are alternatives and must not be added up."""
     first, last = lines[::2], lines[1::2]

@@ -6,9 +6,8 @@ from datetime import UTC, datetime
 from typing import Any
 from zlib import crc32
 
-from pydantic import ByteSize
-
 from convkernels.algorithms.registry import FAMILIES
+from convtune import terminal
 
 NOTHING = "\N{EN DASH}"
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -30,15 +29,11 @@ def duration(time_us: float | None) -> str:
 
 
 def size(count: int | None) -> str:
-    return NOTHING if count is None else ByteSize(count).human_readable(separator=" ")
+    return (terminal.size(count) or NOTHING).replace(".0 ", " ")
 
 
 def ratio(value: float | None) -> str:
     return NOTHING if value is None else digits(value) + TIMES
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def age(moment: float) -> str:
@@ -59,7 +54,9 @@ def hue(family: str) -> str:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    **{f.__name__: f for f in (digits, duration, size, ratio, counted, age, utc, hue)},
+    **{f.__name__: f for f in (digits, duration, size, ratio, age, utc, hue)},
+    "counted": terminal.counted,
+    "error_ratio": terminal.error_ratio,
     "whole": "{:,}".format,
     "percent": "{:.1%}".format,
 }

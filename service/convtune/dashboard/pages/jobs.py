@@ -11,7 +11,7 @@ from convkernels.vocabulary import OPS, AnyLayout
 from convtune import schemas
 from convtune.api.errors import not_found
 from convtune.api.service import Service
-from convtune.dashboard.breakdown import Layer, Total, by_layout, layers, op_of
+from convtune.dashboard.breakdown import Layer, Total, by_family, by_layout, layers, op_of
 from convtune.dashboard.downloads import download
 from convtune.dashboard.formats import TIMES, ratio
 from convtune.dashboard.rendering import PageRoute, asked, render
@@ -68,6 +68,7 @@ def job(request: Request, id: str) -> Response:
         layouts={layout: Total.of(half) for layout, half in halves.items()},
         total=Total.of(lines),
         ops=ops,
+        families=by_family(lines),
         layer_count=len(listed),
         layers=listed[end - _LAYERS_A_PAGE : end],
         more=end < len(listed),

@@ -81,13 +81,15 @@ def problem(request: Request) -> Response:
 @router.get("/ui/problem.csv")
 def problem_file(request: Request) -> Response:
     store = Service.of(request).store
-    rows = (
-        [str(one.result.algorithm), *(getattr(one.result, name) for name in _MEASURES)]
-        + [" ".join(sorted(one.result.attributes)), one.frontier, one.verdict]
-        for one in _dossier(store, store.fleet.platforms(), asked(request, Question)).standings
-    )
+    known = _dossier(store, store.fleet.platforms(), asked(request, Question))
     columns = ["algorithm", *_MEASURES, "attributes", "frontier", "verdict"]
-    return download("candidates", columns, rows)
+    return download("candidates", columns, map(_row, known.standings))
+
+
+def _row(one: Standing) -> list[object]:
+    measures = (getattr(one.result, name) for name in _MEASURES)
+    attributes = " ".join(sorted(one.result.attributes))
+    return [str(one.result.algorithm), *measures, attributes, one.frontier, one.verdict]
 
 
 def _dossier(store: Store, platforms: Sequence[Platform], question: Question) -> Dossier:

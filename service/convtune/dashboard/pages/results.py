@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field
 
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.vocabulary import OPS, SPELLINGS, Dtype, Layout, Op, spelled
@@ -15,7 +16,7 @@ from convtune.api.service import Service
 from convtune.dashboard.downloads import download
 from convtune.dashboard.formats import TIMES, utc
 from convtune.dashboard.rendering import PageRoute, asked, render
-from convtune.store import Store
+from convtune.store import Sort, Store
 
 router = APIRouter(route_class=PageRoute)
 
@@ -29,18 +30,20 @@ _COLUMNS = (
     *("key", "device", "op", "dtype", "layout", "layer_family", "algorithm", "time_us"),
     *("workspace_bytes", "baseline_us", "gain", "over_floor"),
 )
-_PAGE, _DOWNLOAD_PAGE = 50, 2000
+_DOWNLOAD_PAGE = 2000
 _KEY_PARTS = ((spelled(Op), "{}."), (spelled(Dtype), ".{}."), (spelled(Layout), ".{}."))
 
 
 class Filter(ProblemFilter):
     layer_family: schemas.Note | None = None
+    sort: Sort = "tuned_at"
+    descending: bool = True
+    limit: Annotated[int, Field(ge=1, le=1000)] = 50
 
     def arguments(self) -> dict[str, Any]:
         """For Listing.page."""
-        limit = self.limit if "limit" in self.model_fields_set else _PAGE
         words = self.search.replace(TIMES, "x").split()
-        return dict(self) | {"limit": limit, "search": " ".join(map(_as_in_keys, words))}
+        return dict(self) | {"search": " ".join(map(_as_in_keys, words))}
 
 
 @router.get("/ui/results")

@@ -77,7 +77,7 @@ function wins(data, frame) {
     backgroundColor: colour(hue),
     barThickness: 16,
   }));
-  const x = { max: 1, ticks: { stepSize: 0.25, format: { style: "percent" } } };
+  const x = { max: 1, ticks: { stepSize: 0.25, callback: (share) => `${100 * share}%` } };
   const config = bars(data, datasets, x, ({ dataset, dataIndex }) =>
     `${dataset.label}: ${dataset.counts[dataIndex]} of ${totals[dataIndex]}`);
   config.options.plugins.legend = { display: false };
