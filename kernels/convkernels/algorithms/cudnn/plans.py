@@ -19,6 +19,9 @@ from convkernels.view import View
 
 MODES = ("A", "FALLBACK", "B")
 """The heuristics, in the order in which PyTorch asks the first two."""
+# With fewer weights a group, a transform costs more arithmetic than it saves. All that it would add
+# is rounding noise, even in outputs that are exactly zero.
+_WEIGHTS_THAT_REPAY_A_TRANSFORM = 128
 
 
 def listed(form: Form, mode: str) -> list[Variant]:
@@ -93,11 +96,14 @@ def _replayed(form: Form, views: Views, variant: Variant, handle: Handle) -> tup
 
 
 def _imprecise_notes(form: Form) -> list[str]:
+    notes = ["DOWN_CONVERT_INPUTS"]
+    if form.compute != "float16":
+        notes.append("REDUCED_PRECISION_REDUCTION")
     if (form.dtype, form.compute) == ("float32", "float32"):
-        return ["TENSOR_CORE", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
-    if form.compute == "float16":
-        return ["DOWN_CONVERT_INPUTS"]
-    return ["DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
+        notes.append("TENSOR_CORE")
+    if form.x_per_group * form.y_per_group * form.taps < _WEIGHTS_THAT_REPAY_A_TRANSFORM:
+        notes += ["FFT", "WINOGRAD"]
+    return notes
 
 
 def _deselect(graph: Any, notes: Sequence[str]) -> None:
