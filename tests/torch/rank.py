@@ -38,6 +38,7 @@ def main(rank, folder, server):
     assert (report.replayed, report.fallbacks) == (33, {})
     report.save(folder / f"used-{rank}.json")
     distributed.destroy_process_group()
+    model.module(image(layout="last", batch=4))  # An unseen shape, just before the exit.
 
 
 if __name__ == "__main__":

@@ -20,4 +20,5 @@ def test_two_ranks_with_different_batches_share_the_first_ranks_plans(cpu_server
             process.kill()
     files = {path.name: path.read_text() for path in tmp_path.glob("*.json")}
     assert files.keys() == {"plans-0.json", "used-0.json", "used-1.json"}
-    assert len(set(files.values())) == 1
+    assert files["used-0.json"] == files["used-1.json"]
+    assert files["plans-0.json"].count("unseen shape") == 11

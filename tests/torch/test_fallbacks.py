@@ -143,7 +143,7 @@ def test_endless_shapes_take_bounded_memory(cpu_server, tmp_path, monkeypatch):
     path = tmp_path / "plans.json"
     twins(single, cpu_server.url, plans=path)
     monkeypatch.setattr(router, "MAX_ROUTES", 4)
-    monkeypatch.setattr("convtune.torch.service.MAX_UNSEEN", 6)
+    monkeypatch.setattr("convtune.torch.backlog.MAX_UNSEEN", 6)
     routers = []
     monkeypatch.setattr("convtune.torch.ops.register", lambda r: routers.append(r) or "name")
     model, _, example, report = twins(single, None, plans=path)

@@ -1,5 +1,7 @@
 """The options of `convtune bench`. Every `convtune --help` imports this, so it stays light."""
 
+import signal
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
@@ -75,6 +77,8 @@ def bench(
 
     from convtune.bench.run import run
 
+    # Unwind, so that its own server stops too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     run(cases, sheet, json, effort, regret, server, database)
     print_summary(sheet)
     if sheet.failures:

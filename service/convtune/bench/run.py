@@ -10,7 +10,7 @@ from time import perf_counter
 from convkernels.algorithms.contract import Effort
 from convkernels.devices import gpu_count
 from convkernels.devices.base import Device
-from convkernels.errors import ConvtuneError, DeviceLost, InvalidProblem, Unavailable
+from convkernels.errors import ConvtuneError, InvalidProblem, Unavailable
 from convkernels.problem import Problem
 from convtune import runtime
 from convtune.bench.cases import Case
@@ -40,7 +40,9 @@ def run(
     }
     for key in by_key.keys() & known.keys():
         _add_rows(sheet, by_key[key], known[key])
-    missing = {key: alike[0].problem for key, alike in by_key.items() if key not in known}
+    # What failed before goes last: it may take the CUDA context with it again.
+    keys = sorted(by_key, key=sheet.failures.__contains__)
+    missing = {key: by_key[key][0].problem for key in keys if key not in known}
     sheet.write(path)
 
     if untuned := [problem for key, problem in missing.items() if key not in sheet.untimed]:
@@ -60,14 +62,13 @@ def run(
             winner = sheet.untimed.pop(key)
             try:
                 measurement, search_s = measure(missing[key], winner, device, regret)
-            except DeviceLost:
-                raise
             except (ConvtuneError, RuntimeError) as error:
                 sheet.failures[key] = f"{winner.algorithm}: {error}".partition("\n")[0]
             else:
                 sheet.torch_tune_seconds += search_s
                 _add_rows(sheet, by_key[key], measurement)
             sheet.write(path)
+            device.synchronize()  # After a kernel's fault, this ends the run.
 
 
 def _load() -> None:

@@ -1,5 +1,6 @@
 """accelerate: trace, tune, decide on the first rank, and patch the model on all."""
 
+import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,7 @@ from convtune.client import Client
 from convtune.json_files import read_json, write_json
 from convtune.terminal import note
 from convtune.torch import calls, intercept, ops
+from convtune.torch.backlog import Backlog
 from convtune.torch.decision import Verdict
 from convtune.torch.layer import Counts
 from convtune.torch.planner import Planner
@@ -26,11 +28,13 @@ from convtune.torch.plans import Entry, Mode, Plans
 from convtune.torch.ranks import Ranks
 from convtune.torch.report import Line, Report
 from convtune.torch.router import Router
-from convtune.torch.service import BACKGROUND_PRIORITY, Backlog, Service, log
+from convtune.torch.service import BACKGROUND_PRIORITY, Service
 from convtune.torch.trace import Trace, trace, unwrapped
 
 # What a function mode adds to each of PyTorch's functions that runs under it.
 MODE_TAX_US = 4.0
+
+log = logging.getLogger(__name__)
 
 
 def accelerate(
@@ -101,7 +105,7 @@ def accelerate(
                 _write(path, book, backlog.problems)
             service.submit(unseen, BACKGROUND_PRIORITY)
 
-    counts, backlog = Counts(), Backlog(pass_on)
+    counts, backlog = Counts(), Backlog(pass_on, len(book.entries))
     layers, verdicts = planner.layers(book, route_us, counts)
     strided = [site.problem.key for site in found.sites if site.problem and site.strided]
     _patch(model, found, Router(place, layers, counts, book.entries, strided, backlog.add))

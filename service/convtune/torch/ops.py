@@ -89,7 +89,10 @@ def _opaque(layer: Layer, router: str) -> Layer:
         result = getattr(ops, op)(*packed, name)
         return (*result, None)[:2] if op == "backward_filter" else result
 
-    return Layer(layer.problem, {op: partial(run, op) for op in layer.ops}, Counts(), True)
+    # Tracing runs no plan, but a fault in it must still show in the report.
+    counts = Counts()
+    counts.fallbacks = _routers[router].counts.fallbacks
+    return Layer(layer.problem, {op: partial(run, op) for op in layer.ops}, counts, True)
 
 
 @lru_cache(MAX_ROUTES)

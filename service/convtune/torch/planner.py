@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
+from time import monotonic
 
 import torch
 
@@ -44,6 +45,7 @@ class Planner:
         # Another device's entries are of no use here, and must not pass for this one's.
         if plans.device != self.target.id:
             return self.complete(self.empty(plans), wanted, service, budget_s)
+        deadline = monotonic() + budget_s
         missing = [
             Problem.from_key(key)
             for key, entry in entries.items()
@@ -55,6 +57,8 @@ class Planner:
         )
         self._compile_ahead(answers.items())
         for problem, entry in answers.items():
+            if problem.key not in wanted and monotonic() > deadline:
+                continue  # Earlier runs' unseen shapes can be many, and other ranks are waiting.
             # An outage must not erase an answer that another run could still use.
             if entry.answer or entries[problem.key].answer is None:
                 entries[problem.key] = self._auditioned(problem, entry)

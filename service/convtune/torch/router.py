@@ -35,14 +35,17 @@ class Router:
         counts: Counts,
         known: Iterable[str] = (),
         strided: Iterable[str] = (),
-        on_unseen: Callable[[list[Problem]], None] = lambda _: None,
+        on_unseen: Callable[[list[Problem]], bool] = lambda _: False,
     ) -> None:
         """`known` are the keys of all ops that have an entry. `strided` are those of the layers
-        whose input is a strided view in every step, which is copied as PyTorch would."""
+        whose input is a strided view in every step, which is copied as PyTorch would.
+        `on_unseen` returns whether it wants to hear of more."""
         self.place, self.counts, self.on_unseen = place, counts, on_unseen
         self.layers = {layer.problem.key: layer for layer in layers}
         self._kind, self._known, self._strided = place.type, frozenset(known), frozenset(strided)
         self._routes: dict[object, Route] = {}
+        self._shapes = {layer.problem.input for layer in self.layers.values()}
+        self._listening = True
 
     def convolve(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, arguments: Arguments
@@ -94,7 +97,7 @@ class Router:
         """If not, the ops that are new are passed on to be tuned for the next run."""
         wanted = [calls.with_op(problem, op) for op in ops]
         if unseen := [each for each in wanted if each.key not in self._known]:
-            self.on_unseen(unseen)
+            self._listening = self.on_unseen(unseen)
         return problem.key in self._known
 
     def _find(
@@ -102,6 +105,8 @@ class Router:
     ) -> Route:
         if input.device != self.place:
             return Route(None, "another device")
+        if not self._listening and input.shape not in self._shapes:
+            return Route(None, "unseen shape")  # Spares a job of endless shapes the work below.
         geometry = calls.geometry_of(weight.shape[2:], arguments)
         try:
             problem = calls.problem_of(*calls.autocast(input, weight, bias), geometry)

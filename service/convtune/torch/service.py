@@ -1,11 +1,8 @@
 """All that a job says to the service. None of it happens inside a step."""
 
 import logging
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from queue import SimpleQueue
-from threading import Thread
 
 from convkernels.errors import ConvtuneError
 from convkernels.problem import Problem
@@ -17,13 +14,10 @@ from convtune.progress import follow
 from convtune.schemas import Answer, Job
 from convtune.torch.plans import Entry
 
-MAX_UNSEEN = 1024
-# The other layers of the same step follow within moments, and go in the same request.
-GATHER_S = 0.5
 # Tuning for a later run gives way to jobs that are waiting.
 BACKGROUND_PRIORITY = 900
 
-log = logging.getLogger("convtune.torch")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -103,32 +97,3 @@ class Service:
         """cuDNN's own first choice stands in for PyTorch in a job that must not time it."""
         results = self.client.results(problem, device=self.target.id).results
         return next((result.time_us for result in results if result.baseline), None)
-
-
-class Backlog:
-    """Hands unseen problems to `handle` on another thread: each once, and a bounded number."""
-
-    def __init__(self, handle: Callable[[list[Problem]], None]) -> None:
-        self.problems: dict[str, Problem] = {}
-        self._handle = handle
-        self._queue: SimpleQueue[Problem] = SimpleQueue()
-        self._thread: Thread | None = None
-
-    def add(self, problems: list[Problem]) -> None:
-        for problem in problems:
-            if len(self.problems) < MAX_UNSEEN and problem.key not in self.problems:
-                self.problems[problem.key] = problem
-                self._queue.put(problem)
-        if self._thread is None:
-            self._thread = Thread(target=self._work, name="convtune-unseen", daemon=True)
-            self._thread.start()
-
-    def _work(self) -> None:
-        while True:
-            batch = [self._queue.get()]
-            time.sleep(GATHER_S)
-            batch += [self._queue.get() for _ in range(self._queue.qsize())]
-            try:
-                self._handle(batch)
-            except (ConvtuneError, OSError) as error:
-                log.warning("convtune could not pass on %d unseen ops: %s", len(batch), error)
