@@ -52,6 +52,9 @@ class Axis(NamedTuple):
         return (self.y - 1) * self.stride + self.span - self.pad - self.x
 
 
+_UNUSED = Axis()
+
+
 @dataclass(frozen=True)
 class Form:
     result: Operand
@@ -79,9 +82,8 @@ class Form:
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
-        result = next(role for name, role in roles(problem).items() if name in problem.outputs)
-        assert result in ("x", "w", "y")
         forward, transposed = problem.op == "forward", problem.transposed
+        linear: Operand = "y" if forward != transposed else "x"
         x, y = (problem.output, problem.input) if transposed else (problem.input, problem.output)
         x_per_group, axes = prod(problem.filter[1:]), []
         if problem.kind == "convolution":
@@ -90,7 +92,7 @@ class Form:
             axes = [Axis(*values) for values in zip(*columns, strict=True)]
         bias = problem.bias if problem.op != "backward_data" else False
         return cls(
-            result=result,  # type: ignore[arg-type, unused-ignore]
+            result="w" if problem.op == "backward_filter" else linear,
             batch=problem.input[0],
             groups=problem.groups,
             x_per_group=x_per_group,
@@ -111,14 +113,11 @@ class Form:
     def canonical(self) -> Self:
         """Erase the differences that change neither the result nor any tensor's bytes."""
         axes = [
-            axis._replace(
-                stride=axis.stride if axis.y > 1 else 1,
-                dilation=axis.dilation if axis.window > 1 else 1,
-            )
-            for axis in self.axes
+            Axis(x, y, window, stride if y > 1 else 1, dilation if window > 1 else 1, pad)
+            for x, y, window, stride, dilation, pad in self.axes
         ]
-        axes = [axis for axis in axes if axis != Axis()]
-        changes: dict[str, Any] = {"axes": (*[Axis()] * (3 - len(axes)), *axes)}
+        axes = [axis for axis in axes if axis != _UNUSED]
+        changes: dict[str, Any] = {"axes": (*[_UNUSED] * (3 - len(axes)), *axes)}
         if all(axis.window == 1 for axis in axes):
             changes["flip"] = False
         if not axes and self.layout == "channels_first":

@@ -58,6 +58,8 @@ def spelled(words: Any) -> Callable[[object], Any]:
 
 def whole_number(value: object) -> int:
     """An int from an int, a float without a fraction, or digits. Never from a bool."""
+    if type(value) is int:
+        return value
     if isinstance(value, str) and re.fullmatch(r"\s*[-+]?[0-9]{1,18}(\.0*)?\s*", value):
         return int(value.partition(".")[0])
     if isinstance(value, float) and value.is_integer():
