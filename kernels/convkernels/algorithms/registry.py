@@ -1,4 +1,4 @@
-"""The installed families, in the order in which a rule-based guess prefers them."""
+"""The installed families. A tuning tries them, and a guess prefers them, in this order."""
 
 from convkernels.algorithms.contract import Algorithm, Rewrite
 
@@ -7,8 +7,3 @@ FAMILIES: dict[str, Algorithm | Rewrite] = {}
 
 def register(family: Algorithm | Rewrite) -> None:
     FAMILIES[family.name] = family
-
-
-_BUILT_IN: list[Algorithm | Rewrite] = []
-for _family in _BUILT_IN:
-    register(_family)
