@@ -4,6 +4,7 @@
 // one axis, spaced so that the same taps serve them all. It visits only the taps that land on the
 // source for some row, and within a tap the source's channels, PACK at a time.
 
+#include "../../steps/packed.cuh"
 #include "geometry.cuh"
 #include "epilogue.cuh"
 
