@@ -63,4 +63,8 @@ def assert_same(ours, theirs, tolerance=1e-4):
     scale = max(float(tensor.abs().max()) for tensor in theirs)
     for own, other in zip(ours, theirs, strict=True):
         atol = tolerance * max(float(other.abs().max()), 0.05 * scale)
-        torch.testing.assert_close(own, other, atol=atol, rtol=0, check_stride=True)
+        # The stride of an axis of size 1 means nothing.
+        torch.testing.assert_close(
+            own.squeeze(), other.squeeze(), atol=atol, rtol=0, check_stride=True
+        )
+        assert own.shape == other.shape

@@ -1,0 +1,63 @@
+"""Seeded random layers, with any subset of their ops replaced, against PyTorch."""
+
+from copy import deepcopy
+from random import Random
+
+import pytest
+import torch
+from torch import nn
+
+from convkernels.algorithms.catalog import guesses
+from convkernels.form import Form
+from convtune.json_files import write_json
+from convtune.runtime import local_device
+from convtune.torch import accelerate, record
+from convtune.torch.plans import Entry, Plans
+from convtune.workloads import Defaults
+from convtune.workloads.files import load
+from tests.torch.models import assert_same, step
+
+
+def random_layer(random):
+    rank, groups, transposed = random.randint(1, 3), random.randint(1, 3), random.random() < 0.4
+
+    def each(low, high):
+        return [random.randint(low, high) for _ in range(rank)]
+
+    options = {"stride": each(1, 2), "dilation": each(1, 2), "padding": each(0, 1)}
+    if transposed:
+        options["output_padding"] = [random.randrange(stride) for stride in options["stride"]]
+    kind = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
+    channels = [groups * random.randint(1, 3) for _ in range(2)]
+    layer = kind(*channels, each(1, 3), groups=groups, bias=random.random() < 0.5, **options)
+    example = torch.randn(random.randint(1, 2), channels[0], *each(5, 6))
+    if rank > 1 and random.random() < 0.5:
+        layer.to(memory_format=torch.channels_last if rank == 2 else torch.channels_last_3d)
+    if random.random() < 0.5:
+        example = example.movedim(1, -1).contiguous().movedim(-1, 1)
+    return nn.Sequential(layer, nn.ELU(inplace=True)), example
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_outputs_gradients_and_strides_are_pytorchs(place, compiled, tmp_path):
+    target, path = local_device(place).target, tmp_path / "file.json"
+    for seed in range(6 if compiled else 60 if place == "cpu" else 12):
+        random = Random(seed)
+        plain, example = random_layer(random)
+        plain, example = plain.to(place), example.to(place).requires_grad_()
+        with record(path):
+            plain(example)
+        problems = random.sample(load(str(path), Defaults()).problems, random.randint(1, 3))
+        entries = {p.key: Entry(answer=next(guesses(Form.of(p), target))) for p in problems}
+        write_json(path, Plans(device=target.id, mode="always", entries=entries))
+        model = deepcopy(plain)
+        report = accelerate(model, example, plans=path)
+
+        def results(each, example=example):
+            torch.compiler.reset()
+            run = torch.compile(each, backend="aot_eager", fullgraph=True) if compiled else each
+            example.grad = None
+            return [*step(each, example, run), example.grad]
+
+        assert_same(results(model), results(plain))
+        assert (report.replayed, report.fallbacks) == (len(problems), {}), seed
