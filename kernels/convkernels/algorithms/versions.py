@@ -23,9 +23,8 @@ def family_versions(kind: DeviceKind) -> dict[str, str]:
 
 @cache
 def _version(module: Path) -> str:
-    in_own_folder = (
-        module.parent.parent == _PACKAGE / "algorithms" and module.parent.name != "rewrites"
-    )
+    """A family in a folder under algorithms/ may use any of that folder's files."""
+    in_own_folder = module.parent.parent == _PACKAGE / "algorithms"
     own = [module.parent] if in_own_folder else sorted(module.parent.glob(f"{module.stem}.*"))
     digest = sha256()
     for place in (*own, *(_PACKAGE / name for name in _SHARED)):
