@@ -12,7 +12,8 @@ def cpu_server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cuda_server(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("server"), worker_device="cuda") as running:
+    folder = tmp_path_factory.mktemp("server")
+    with serve(folder, worker_device="cuda", plugins="tests.torch.few_families") as running:
         yield running
 
 

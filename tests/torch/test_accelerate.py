@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from convtune import InvalidProblem, Problem
+from convtune import Client, InvalidProblem, Problem
 from convtune.torch import accelerate
 from tests.torch.models import assert_same, image, network, single, step, twins
 
@@ -170,8 +170,15 @@ def test_a_bad_option_is_named(option):
 
 
 @pytest.mark.gpu
-def test_side_streams_and_cuda_graphs(cuda_server):
-    model, plain, example, report = twins(network, cuda_server.url, "cuda", "last")
+@pytest.mark.parametrize(("banned", "left"), [("cudnn", "direct"), ("direct", "cudnn")])
+def test_side_streams_and_cuda_graphs(cuda_server, banned, left):
+    with Client(cuda_server.url) as client:
+        ban = client.ban(banned)
+        try:
+            model, plain, example, report = twins(network, client, "cuda", "last")
+        finally:
+            client.unban(ban.id)
+    assert all(left in line.algorithm for line in report.lines)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
