@@ -48,7 +48,10 @@ INLINE void add_chunk(Sums& sums, const Rows& low, const Rows& high, const Words
       for (int i = 0; i < 2 * STRIPS; ++i) {
         const Words taps = i * OCTET_COLUMNS < BAND ? filter[tap_row * FILTER_ROW + i * OCTET_COLUMNS] : Words{};
 #pragma unroll
-        for (int word = 0; word < WORDS; ++word) bands[tap_row][i / 2][word][i % 2] = taps.at[word] & own_channel;
+        for (int word = 0; word < WORDS; ++word) {
+          uint32 (&band)[2] = bands[tap_row][i / 2][word];
+          band[i % 2] = i * OCTET_COLUMNS < BAND ? taps.at[word] & own_channel : zero_beside(band[0]);
+        }
       }
     }
   };

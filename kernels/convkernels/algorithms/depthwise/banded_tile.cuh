@@ -90,6 +90,13 @@ struct Rows {
   }
 };
 
+// A product's operands must lie in consecutive registers. If one is needed in another place too, or
+// is a constant, the assembler copies it for every product anew. These give a value of its own
+// instead, for one instruction that it cannot see through: gridDim.z is always 1.
+INLINE uint32 left_copy(uint32 word) { return word & -gridDim.z; }
+INLINE uint32 right_copy(uint32 word) { return word * gridDim.z; }
+INLINE uint32 zero_beside(uint32 word) { return word & (gridDim.z - 1); }
+
 // For each source row in turn this calls begin(row), and then for all its products
 // product(tile row, octet, tap row, strip, word, the strip of 16 tiles, or its TRANSPOSE).
 template <bool TRANSPOSE, class Begin, class Product>
@@ -111,8 +118,15 @@ INLINE void sweep(const Rows& low, const Rows& high, Begin begin, Product produc
       const int word = k % WORDS, octet = k / WORDS % OCTETS, strip = k / WORDS / OCTETS;
       const int left = octet + 2 * strip, right = left + 1;
       if (Rows::empty(left) && Rows::empty(right)) continue;
-      const uint32 matrix[4] = {octets[left][0].at[word], octets[left + TRANSPOSE][!TRANSPOSE].at[word],
-                                octets[right - TRANSPOSE][TRANSPOSE].at[word], octets[right][1].at[word]};
+      constexpr bool INTERLEAVED = WORDS > 1 && !TRANSPOSE;
+      uint32 matrix[4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32 a = octets[left][half].at[word], b = octets[right][half].at[word];
+        matrix[TRANSPOSE ? 2 * half : half] = Rows::empty(left) ? zero_beside(b) : INTERLEAVED ? left_copy(a) : a;
+        matrix[TRANSPOSE ? 2 * half + 1 : half + 2] =
+            Rows::empty(right) ? zero_beside(a) : INTERLEAVED || OCTETS > 1 ? right_copy(b) : b;
+      }
 #pragma unroll
       for (int i = 0; i < Height::TILE; ++i)
         if (Height::tap(i, row) >= 0) product(i, octet, Height::tap(i, row), strip, word, matrix);

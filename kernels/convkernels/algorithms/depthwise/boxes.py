@@ -103,10 +103,6 @@ def lay_out(
             pitch[outer] += gaps[outer]
             total = pitch[outer] * extent[outer]
     size = ceil_div((total + slack) * view.item_bytes, PIECE_BYTES) * PIECE_BYTES
-    pitch = [
-        step if count > 1 or i == axis else 0
-        for i, (step, count) in enumerate(zip(pitch, extent, strict=True))
-    ]
     return Box(view, tuple(extent), tuple(pitch), run, length * view.item_bytes, aligned, size)
 
 

@@ -1,129 +1,206 @@
-"""How long a schedule takes, roughly: enough to rank thousands and leave a few to be timed.
+"""How long a schedule takes, roughly: enough to rank hundreds and leave a few to be timed.
 
-Five things bound a kernel: the issue of instructions, shared memory, L2, device memory, and the
-latency of a block that has too few others beside it. The estimate is a soft maximum of the five.
+Four things bound a kernel: the SM (its issue of instructions and its shared memory), L2, device
+memory, and the latency of a block that has too few others beside it. The estimate is a soft
+maximum of them. What a schedule does is counted; what each thing costs is in `Prices`.
 """
 
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from convkernels.algorithms.depthwise.sweep import ceil_div
-from convkernels.algorithms.depthwise.tiles import Pair, Tile, Work
+from convkernels.algorithms.depthwise.boxes import HEIGHT, WIDTH, Box
 from convkernels.algorithms.depthwise.schedule import WARP, Schedule
+from convkernels.algorithms.depthwise.sweep import ceil_div
+from convkernels.algorithms.depthwise.tiles import Work
 from convkernels.target import Target
 
-_SECTOR_BYTES = 32
-_MEMORY_LATENCY_CYCLES = 1400
-_L2_BYTES_A_CYCLE = 24
-_SECOND_LAUNCH_US = 2.5
-_SOFTNESS = 3
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_CACHED_INSTRUCTIONS = 2000
 
 
-@lru_cache(maxsize=64)
-def _work(tile: Tile, grains: Pair) -> Work:
-    return tile.work(grains)
+class Prices(NamedTuple):
+    """Fitted to cold timings on an H100. In cycles, or else in parts of the thing that they name."""
+
+    softness: float = 5.29
+    launch: float = 3700
+    second_launch: float = 6710
+    partial_byte: float = 0.672
+    cold_instruction: float = 1.4
+    uncached_code: float = 0.178
+    uncached_code_alone: float = 0.0309
+    few_warps: float = 0.0502
+    uneven_warps: float = 0.997
+    issue: float = 1.16
+    skipped_rows: float = 0.654
+    box: float = 20.2
+    copy: float = 2.29
+    product: float = 3.0
+    transpose: float = 1.0
+    shared: float = 0.935
+    direct_read: float = 1.51
+    setup: float = 0.937
+    adding_up: float = 2.05
+    fill: float = 0.563
+    drain: float = 0.192
+    unpipelined: float = 0.115
+    read_byte: float = 0.993
+    written_byte: float = 0.94
+    short_runs: float = 5.66
+    imbalance: float = 0.101
+    long_life: float = 0.0234
+    sector: float = 0.495
+    line: float = 2.2
+    scattered_sector: float = 2.34
+    memory_latency: float = 2440
+    direct_latency: float = 46.9
+    dependent_issue: float = 1.83
 
 
-class Block(NamedTuple):
-    """What one block costs its SM, in cycles: once, and for each box."""
+PRICES = Prices()
 
+
+class Load(NamedTuple):
+    """What a block does for one box."""
+
+    schedule: Schedule
+    work: Work
     resident: int
-    issue: tuple[float, float]
-    shared: tuple[float, float]
-    l2: tuple[float, float]
-    latency: tuple[float, float]
+    turns: float
+    """The times that each warp does `work`."""
+    shared_cycles: float
+    direct_cycles: float
+    copy_instructions: float
+    staged_bytes: int
+    sectors: float
+    lines: float
+    scattered_sectors: float
+    run_bytes: int
 
 
-def block_cost(schedule: Schedule, target: Target, exact: bool) -> Block | None:
-    """None if it does not fit. Unless `exact`, bank conflicts are guessed, which is much quicker."""
+def load(schedule: Schedule, target: Target, exact: bool) -> Load | None:
+    """None if it does not fit. Unless `exact`, bank conflicts are left out, which is quicker."""
     tile, p = schedule.tile, schedule.parameters
+    gradient, warps = tile.form.result == "w", schedule.threads // WARP
     lead, source, tiled = arrangement = schedule.arranged if exact else schedule.plain
     resident = schedule.resident_blocks(schedule.shared_bytes(arrangement), target.shared_bytes)
     if not resident:
         return None
-    work, gradient = _work(tile, schedule.grains), tile.form.result == "w"
-    warps, spots = schedule.threads // WARP, prod(schedule.spots)
+    work, spots = tile.work(schedule.grains), prod(schedule.spots)
     turns = ceil_div(spots, p.slots * tile.seat_tiles) / (tile.chunks if gradient else 1)
-    widths = [
-        grain * tile.vector * box.view.item_bytes
-        for grain, box in zip(schedule.grains, (source, tiled), strict=True)
-    ]
-    read_cycles, tile_cycles = (max(1.0, min(16, width) / 4) for width in widths)
-    if exact or not p.stages:
-        read_cycles = schedule.cycles(0, source, lead) if p.stages else 2 * read_cycles
-    if exact or not schedule.tiled_staged:
-        tile_cycles = schedule.cycles(1, tiled, lead) if exact else tile_cycles
+    turns *= _divergence(schedule)
 
-    staged = [box for box, used in ((source, p.stages), (tiled, schedule.tiled_staged)) if used]
-    pieces = sum(box.pieces for box in staged)
-    walks = tile.form.layout == "channels_last" and source.run > 2 and source.aligned
-    copying = pieces / WARP * (2 + 20 / source.extent[3] if walks else 12 if source.aligned else 22)
-    if p.buffered and not tiled.aligned:
-        copying += min(2 * tiled.runs, tiled.pieces / WARP) * 30
-    per_warp = turns * work.instructions + 70 + copying / warps
-    shared = (
-        work.source_reads * read_cycles
-        + work.tile_accesses * tile_cycles
-        + work.other_shared_cycles
+    shared, direct, pieces = work.other_shared_cycles, 0.0, 0
+    copying = sectors = lines = scattered = 0.0
+    sides = (
+        (source, p.stages, work.source_reads),
+        (tiled, schedule.tiled_staged, work.tile_accesses),
     )
-    shared = warps * turns * shared + pieces / 4
+    for which, (box, staged, accesses) in enumerate(sides):
+        width = min(16, schedule.grains[which] * tile.vector * box.view.item_bytes)
+        if staged:
+            shared += accesses * (schedule.cycles(which, box, lead) if exact else max(1, width / 4))
+            pieces += box.pieces
+            copying += _copy_instructions(box, stored=bool(which) and not gradient)
+        else:
+            touched = schedule.sectors(which, lead)
+            direct += accesses * max(1, touched / 4)
+            if which and not gradient:
+                scattered = warps * turns * accesses * max(0, touched - width)
+        ragged = not box.aligned or box.run_bytes % _SECTOR_BYTES > 0
+        sectors += box.runs * (box.run_bytes / _SECTOR_BYTES + 0.75 * ragged)
+        lines += box.runs * (box.run_bytes / _LINE_BYTES + 0.75)
+    staged_bytes = sum(box.runs * box.run_bytes for box in (source, tiled)[: 1 + gradient])
+    shared, direct = warps * turns * shared + pieces / 4, warps * turns * direct
+    counts = copying, staged_bytes, sectors, lines, scattered, source.run_bytes
+    return Load(schedule, work, resident, turns, shared, direct, *counts)
 
-    moved = 0.0
-    for box in (source, tiled):
-        whole = box.aligned and box.run_bytes % _SECTOR_BYTES == 0
-        sectors = box.run_bytes / _SECTOR_BYTES + (0 if whole else 0.75)
-        moved += box.runs * (sectors + 0.5) * _SECTOR_BYTES
-    if not schedule.tiled_staged and not gradient and tile.seat_threads == WARP:
-        piece = widths[1] if tile.vector > 1 else 4 * widths[1]
-        moved += (max(1, _SECTOR_BYTES / piece) - 1) * tiled.runs * tiled.run_bytes
-    elif not schedule.tiled_staged and not gradient and tile.form.layout == "channels_first":
-        scatter = (
-            _SECTOR_BYTES / widths[1]
-            if widths[1] < tile.size / p.tile_h * tiled.view.item_bytes or lead != 4
-            else 1
-        )
-        moved += (scatter - 1) * tiled.runs * tiled.run_bytes
 
-    busy = 1.5 * per_warp + 150
-    wait = _MEMORY_LATENCY_CYCLES + moved / (2 * _L2_BYTES_A_CYCLE)
-    if p.stages == 0:
-        latency = busy + turns * _MEMORY_LATENCY_CYCLES * ceil_div(int(work.source_reads), 24)
-    else:
-        latency = busy + wait if p.stages == 1 else max(busy, wait / (p.stages - 1))
-    taps = p.channels * tile.form.taps * tile.fans[0]
-    once = 60 + (
-        tile.taps * 6 + 16 * taps / schedule.threads
+def _divergence(schedule: Schedule) -> int:
+    """A warp that spans planes of a strided data gradient takes the steps of each."""
+    down, (_, planes, rows, columns) = schedule.tile.sweeps[0].down, schedule.spots
+    lanes = schedule.lanes if schedule.form.layout == "channels_last" else 1
+    alike = lanes * rows * columns * (planes // down if planes % down == 0 else 1)
+    return down if alike % WARP and alike < 3 * WARP and planes > 1 else 1
+
+
+def _copy_instructions(box: Box, stored: bool) -> float:
+    rounds = box.pieces / WARP
+    if box.aligned and not stored and box.run > 2 and box.pitch[WIDTH] > 1:
+        return rounds * (3 + 20 / box.extent[HEIGHT])
+    ends = 30 * min(2 * box.runs, rounds) if stored and not box.aligned else 0
+    return rounds * (12 if box.aligned else 22) + ends
+
+
+def time_us(load: Load, run: int, target: Target, prices: Prices = PRICES) -> float:
+    schedule, work = load.schedule, load.work
+    form, tile, p = schedule.form, schedule.tile, schedule.parameters
+    gradient, warps, sms = form.result == "w", schedule.threads // WARP, target.sm_count
+    cycles_a_us = target.fma_tflops * 1e6 / (256 * sms)
+    bytes_a_cycle = target.bandwidth_gbps * 1e3 / cycles_a_us
+    splits, columns = (
+        ceil_div(schedule.box_count, run),
+        schedule.channel_blocks * schedule.chunk_blocks,
+    )
+    blocks = ceil_div(splits * columns, sms)
+    together = min(blocks, load.resident)
+    boxes = blocks * schedule.box_count / splits
+
+    # Instructions of one warp: for a box, and once.
+    uniform_rows = p.stages and form.layout == "channels_last" and schedule.lanes >= WARP
+    skipped = prices.skipped_rows * work.padded_share if uniform_rows else 0
+    per_box = load.turns * (work.instructions * (1 - skipped) + prices.product * work.products)
+    per_box += prices.box + prices.copy * load.copy_instructions / warps
+    taps = p.channels * form.taps * tile.fans[0] / schedule.threads
+    once = (
+        prices.adding_up * (60 + 6 * tile.taps + 16 * taps)
         if gradient
-        else (3 + 30 / (p.unroll_w * p.vector)) * taps / schedule.threads
-    )
-    return Block(
-        resident,
-        (warps * once / 4, warps * per_warp / 4),
-        (warps * once / 8, shared),
-        (taps * (8 if gradient else 2) / _L2_BYTES_A_CYCLE, moved / _L2_BYTES_A_CYCLE),
-        (3 * once + (wait if p.stages != 1 else 0) + 600, latency),
+        else prices.setup * (60 + 6 * taps)
     )
 
-
-def time_us(schedule: Schedule, block: Block, run: int, target: Target) -> float:
-    form = schedule.form
-    splits = ceil_div(schedule.box_count, run)
-    blocks = splits * schedule.channel_blocks * schedule.chunk_blocks
-    each = ceil_div(blocks, target.sm_count)
-    waves = ceil_div(each, block.resident)
-    cycles_a_us = target.fma_tflops * 1e6 / (256 * target.sm_count)
-    warps = min(each, block.resident) * schedule.threads // WARP
-    uneven = 4 * ceil_div(warps, 4) / warps
-    issue, shared, l2 = (
-        each * (once + per_box * schedule.box_count / splits)
-        for once, per_box in (block.issue, block.shared, block.l2)
+    active = together * warps
+    uncached = prices.uncached_code if together > 1 else prices.uncached_code_alone
+    slowdown = prices.issue * (
+        1 + uncached * min(1.5, max(0, work.code / _CACHED_INSTRUCTIONS - 1))
     )
-    latency = waves * (block.latency[0] + run * block.latency[1])
-    bounds = [cycles / cycles_a_us for cycles in (issue * uneven, shared, l2, latency)]
-    bounds.append(form.nbytes / target.bandwidth_gbps / 1e3)
-    total: float = sum(bound**_SOFTNESS for bound in bounds) ** (1 / _SOFTNESS)
-    if form.result == "w" and splits > 1:
-        partial_bytes = 4 * splits * schedule.tile.channels * form.taps
-        total += _SECOND_LAUNCH_US + partial_bytes / target.bandwidth_gbps / 1e3
-    return total
+    slowdown *= (1 + prices.few_warps * 4 / active) * (
+        4 * ceil_div(active, 4) / active
+    ) ** prices.uneven_warps
+    issue = slowdown * warps / 4 * (blocks * once + boxes * per_box)
+    shared = load.shared_cycles + prices.transpose * warps * load.turns * work.transposes
+    shared = boxes * (prices.shared * shared + prices.direct_read * load.direct_cycles)
+
+    l2_a_box = prices.sector * load.sectors + prices.line * load.lines
+    l2_a_box += prices.scattered_sector * load.scattered_sectors
+    written = form.views()[form.result].nbytes
+    memory = (
+        prices.read_byte * (form.nbytes - written) + prices.written_byte * written
+    ) / bytes_a_cycle
+    memory *= (blocks * run * sms / (schedule.box_count * columns)) ** prices.imbalance
+    memory *= (1 + prices.short_runs / load.run_bytes) * (1 + prices.long_life * together / blocks)
+
+    # Nothing is computed until the first boxes arrive, and nothing arrives during the last.
+    fill = prices.fill * together * load.staged_bytes * sms / bytes_a_cycle
+    drain = prices.drain * active * per_box / 4
+    serial = prices.unpipelined * min(issue, memory) / together if p.stages < 2 else 0
+    busy, wait = prices.dependent_issue * per_box, prices.memory_latency + l2_a_box / 2
+    if p.stages == 0:
+        life = run * (busy + prices.direct_latency * load.turns * work.source_reads)
+    else:
+        life = run * (busy + wait if p.stages == 1 else max(busy, wait / (p.stages - 1)))
+    latency = ceil_div(blocks, together) * (
+        life + prices.dependent_issue * once + prices.memory_latency
+    )
+
+    bounds = (
+        issue + fill + serial,
+        shared + fill + serial,
+        boxes * l2_a_box + drain,
+        memory + drain,
+        latency,
+    )
+    cycles: float = sum(bound**prices.softness for bound in bounds) ** (1 / prices.softness)
+    cycles += prices.launch + prices.cold_instruction * work.code
+    if gradient and splits > 1:
+        partial_bytes = 4 * splits * tile.channels * form.taps
+        cycles += prices.second_launch + prices.partial_byte * partial_bytes / bytes_a_cycle
+    return cycles / cycles_a_us

@@ -1,20 +1,18 @@
-"""The depthwise family."""
+"""The two depthwise families, which differ in their kind of tile."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import ClassVar
 
 from convkernels.algorithms.contract import Algorithm, Offer
-from convkernels.algorithms.depthwise import launch
+from convkernels.algorithms.depthwise import launch, search
 from convkernels.algorithms.depthwise.schedule import MAX_THREADS, Parameters, Schedule
-from convkernels.algorithms.depthwise.search import ranked
-from convkernels.algorithms.depthwise.tiles import BandedTile, RegisterTile, Tile
+from convkernels.algorithms.depthwise.tiles import BandedTile, RegisterTile, Shape, Tile
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
 from convkernels.program import Program
 from convkernels.target import Target
 from convkernels.variant import Attribute, Variant
 
-_OFFERS, _PROMISING = 16, 4
 # With one group and more channels than this, a matrix product is the better tool.
 _MOST_UNGROUPED_CHANNELS = 8
 
@@ -23,17 +21,18 @@ class Depthwise(Algorithm):
     name = "depthwise"
     summary = "Depthwise layers as register tiles, fed from boxes staged in shared memory."
     devices = ("cuda",)
-    tile: ClassVar[type[Tile]] = RegisterTile
     parameters: ClassVar[Mapping[str, Collection[int]]] = {
         "vector": (1, 2, 4, 8),
         **dict.fromkeys(("tile_h", "tile_w", "unroll_h", "unroll_w"), range(1, 129)),
-        **dict.fromkeys(("box_n", "box_d", "box_h", "box_w"), range(1, 1025)),
-        "channels": range(1, 1025),
+        **dict.fromkeys(("box_n", "box_d", "box_h", "box_w", "channels"), range(1, 1025)),
         "slots": range(1, MAX_THREADS + 1),
         "stages": range(5),
         "buffered": (0, 1),
         "run": range(1, 2**30),
     }
+    tile: ClassVar[type[Tile]] = RegisterTile
+    offered: ClassVar[int] = 14
+    promising: ClassVar[int] = 4
 
     def check(self, form: Form, target: Target) -> None:
         fans = form.x_per_group, form.y_per_group
@@ -43,16 +42,30 @@ class Depthwise(Algorithm):
             raise Unavailable("needs the asynchronous copies of sm_80")
 
     def offers(self, form: Form, target: Target) -> Iterable[Offer]:
-        for rank, (_, parameters) in enumerate(ranked(self.tile, form, target)[:_OFFERS]):
-            yield Offer(Variant.of(self.name, **parameters._asdict()), rank < _PROMISING)
+        found = search.shortlist(self.tile, form, target, self.offered)
+        return [Offer(self._variant(e.parameters), i < self.promising) for i, e in enumerate(found)]
+
+    def refine(self, form: Form, target: Target, leader: Variant) -> Iterable[Variant]:
+        schedule = Schedule.of(self.tile, form, form.views(), Parameters(**leader.parameters))
+        return map(self._variant, search.neighbours(schedule, target))
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
-        return {"reproducible"}
+        if form.result != "w":
+            return {"reproducible"}
+        # Where a tile overhangs y, or the window x, the other tensor is multiplied by zeros.
+        p = Parameters(**variant.parameters)
+        sweeps = self.tile(form, p.shape).sweeps
+        overhangs = any(sweep.size % sweep.period for sweep in sweeps)
+        padded = any(max(axis.pad, axis.pad_after) > 0 for axis in form.axes[1:])
+        return {"reproducible", "spreads_nonfinite"} if overhangs or padded else {"reproducible"}
 
     def lower(self, program: Program, form: Form, views: Views, variant: Variant) -> None:
         schedule = Schedule.of(self.tile, form, views, Parameters(**variant.parameters))
         steps = launch.filter_gradient if form.result == "w" else launch.apply_filter
         steps(program, schedule, views)
+
+    def _variant(self, parameters: Parameters) -> Variant:
+        return Variant.of(self.name, **parameters._asdict())
 
 
 class DepthwiseBanded(Depthwise):
@@ -60,11 +73,14 @@ class DepthwiseBanded(Depthwise):
     summary = "Depthwise layers with large windows on the tensor cores, as banded matrices."
     dtypes = ("float16", "bfloat16")
     tile = BandedTile
+    offered, promising = 8, 2
 
     def check(self, form: Form, target: Target) -> None:
         super().check(form, target)
         if form.axes[-1].window < 3 or form.taps < 12:
             raise Unavailable("gains nothing on so small a window")
+        vector = 2 if form.layout == "channels_last" else 1
+        BandedTile(form, Shape(vector, tile_h=1, tile_w=8, unroll_h=1, unroll_w=8)).check()
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
         return {"reproducible", "spreads_nonfinite"}

@@ -42,6 +42,10 @@ class Parameters(NamedTuple):
     run: int
     """Boxes a block."""
 
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.vector, self.tile_h, self.tile_w, self.unroll_h, self.unroll_w)
+
 
 class Arrangement(NamedTuple):
     """A choice that affects only bank conflicts."""
@@ -61,7 +65,7 @@ class Schedule:
     @classmethod
     def of(cls, kind: type[Tile], form: Form, views: Views, p: Parameters) -> Self:
         """Raises Unavailable."""
-        tile = kind.of(form, Shape(*p[: len(Shape._fields)]))
+        tile = kind.of(form, p.shape)
         source, tiled = (boxes.regular(views[role], form.layout) for role in tile.roles)
         schedule = cls(tile, p, source, tiled)
         if p.channels % p.vector:
@@ -206,10 +210,15 @@ class Schedule:
             for origin in self._origins(which, lead)
         ]
 
+    def sectors(self, which: int, lead: int) -> int:
+        """The 32-byte sectors that one warp's access touches, if it goes to global memory."""
+        strides = (self.source_view, self.tiled_view)[which].strides
+        return len({address // 32 for address in self.addresses(which, strides, lead)})
+
     def cycles(self, which: int, box: Box, lead: int) -> int:
-        """What one warp's access to a box costs: shared memory's cycles, or else sectors."""
+        """What one warp's access to a box costs."""
         if which and not self.tiled_staged:
-            return ceil_div(len({a // 32 for a in self.addresses(1, box.view.strides, lead)}), 4)
+            return ceil_div(self.sectors(which, lead), 4)
         access_bytes = min(16, self.grains[which] * self.tile.vector * box.view.item_bytes)
         return boxes.wavefronts(self.addresses(which, box.pitch, lead), access_bytes)
 

@@ -1,67 +1,138 @@
-"""The schedules worth timing for a form: tiles first, then boxes of them, ranked by cost.py."""
+"""The schedules worth timing for a form: tiles first, then a descent through blocks of each."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import product
-from math import gcd, log2, prod
+from math import log2, prod
 from typing import NamedTuple
 
-from convkernels.algorithms.depthwise import boxes
-from convkernels.algorithms.depthwise.cost import Block, block_cost, time_us
+from convkernels.algorithms.depthwise import boxes, cost
+from convkernels.algorithms.depthwise.schedule import Parameters, Schedule
 from convkernels.algorithms.depthwise.sweep import ceil_div
 from convkernels.algorithms.depthwise.tiles import Tile
-from convkernels.algorithms.depthwise.schedule import Parameters, Schedule
 from convkernels.errors import Unavailable
 from convkernels.form import Form
 from convkernels.target import Target
-from convkernels.view import View
 from convkernels.vocabulary import ITEM_BYTES
 
-_TILES, _FINALISTS = 12, 48
+_TILES, _DESCENTS = 20, 8
+_MOST_SPOTS = 1024
+# The model errs most between kinds of schedule, so each trait that is already on the list costs.
+_REPEAT_PENALTY = 0.012
 
 
-class Ranked(NamedTuple):
+class Estimate(NamedTuple):
     time_us: float
-    parameters: Parameters
+    schedule: Schedule
+    run: int
+    exact: bool
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.schedule.parameters._replace(run=self.run)
 
 
-def ranked(kind: type[Tile], form: Form, target: Target) -> list[Ranked]:
-    """Best first."""
-    views = form.views()
-    rough = []
-    for tile in _tiles(kind, form):
-        source, tiled = (boxes.regular(views[role], form.layout) for role in tile.roles)
-        for schedule in _schedules(tile, source, tiled):
-            if schedule.fits and (block := block_cost(schedule, target, exact=False)):
-                rough.append((_best_run(schedule, block, target), schedule))
-    rough.sort(key=lambda pair: pair[0])
-    finalists = []
-    # The model errs most between kinds of schedule, so no kind may crowd out the others.
-    kinds: Counter[object] = Counter()
-    for _, schedule in rough:
-        p = schedule.parameters
-        sort = schedule.tile, p.stages, p.buffered
-        kinds[sort] += 1
-        if kinds[sort] <= 2 and (block := block_cost(schedule, target, exact=True)):
-            finalists.append(_best_run(schedule, block, target))
-        if len(finalists) == _FINALISTS:
-            break
-    return sorted(finalists)
+class Choice(NamedTuple):
+    """A block, in terms that keep their meaning when one of the others changes."""
+
+    channels: int
+    threads: int
+    turns: float
+    """The tiles of a box for each seat."""
+    stages: int
+    buffered: int
 
 
-def _best_run(schedule: Schedule, block: Block, target: Target) -> Ranked:
+def shortlist(kind: type[Tile], form: Form, target: Target, count: int) -> list[Estimate]:
+    """Likeliest winner first."""
+    spaces = [_Space(tile, target) for tile in _tiles(kind, form)]
+    spaces.sort(key=_Space.start)
+    for space in spaces[:_DESCENTS]:
+        space.descend()
+    pool = [estimate for space in spaces for estimate in space.estimates.values() if estimate]
+    found = _varied(pool, target, count)
+    if form.result == "w" and found and all(e.run < e.schedule.box_count for e in found):
+        # One that needs no workspace. Narrow blocks of channels keep more SMs busy.
+        whole = [_estimate(e.schedule, target, e.schedule.box_count) for e in pool]
+        found += _varied([estimate for estimate in whole if estimate], target, 1, whole=True)
+    return found
+
+
+def neighbours(schedule: Schedule, target: Target) -> Iterator[Parameters]:
+    """Other runs, which need no compiling, and one stage more and less."""
+    p = schedule.parameters
+    if load := cost.load(schedule, target, exact=True):
+        yield from (p._replace(run=run) for run in sorted(_runs(load, target)) if run != p.run)
+    for stages in {max(1, p.stages - 1), min(4, p.stages + 1)} - {p.stages}:
+        other = Schedule(
+            schedule.tile, p._replace(stages=stages), schedule.source_view, schedule.tiled_view
+        )
+        if estimate := _estimate(other, target, exact=True):
+            yield estimate.parameters
+
+
+def _estimate(
+    schedule: Schedule, target: Target, run: int = 0, exact: bool = False
+) -> Estimate | None:
+    """With the best run, unless one is given. None if the schedule does not fit."""
+    load = cost.load(schedule, target, exact) if schedule.fits else None
+    if not load:
+        return None
+    time_us, run = min(
+        (cost.time_us(load, n, target), n) for n in ([run] if run else _runs(load, target))
+    )
+    return Estimate(time_us, schedule, run, exact)
+
+
+def _runs(load: cost.Load, target: Target) -> set[int]:
     """The runs that matter are those that just fill the GPU once or a few times over."""
+    schedule = load.schedule
     count, columns = schedule.box_count, schedule.channel_blocks * schedule.chunk_blocks
-    room = block.resident * target.sm_count
-    runs = {ceil_div(count, max(1, waves * room // columns)) for waves in (1, 2, 4)}
-    runs |= {count} if schedule.form.result == "w" else {1}
-    time, run = min((time_us(schedule, block, run, target), run) for run in runs)
-    return Ranked(time, schedule.parameters._replace(run=run))
+    room = load.resident * target.sm_count
+    runs = {ceil_div(count, max(1, waves * room // columns)) for waves in (1, 3)}
+    return runs | {count if schedule.form.result == "w" else 1}
+
+
+def _varied(
+    pool: list[Estimate], target: Target, count: int, whole: bool = False
+) -> list[Estimate]:
+    """The best estimates, made exact on the way, with some variety among them."""
+
+    def traits(estimate: Estimate) -> list[object]:
+        p, tile = estimate.schedule.parameters, estimate.schedule.tile
+        size = round(log2(prod(estimate.schedule.box_size) * p.channels))
+        return [
+            tile.shape,
+            tile.shape,
+            ("vector", p.vector),
+            (p.stages, p.buffered),
+            ("channels", p.channels),
+            size,
+        ]
+
+    waiting = [
+        (estimate, traits(estimate))
+        for estimate in sorted(pool, key=lambda e: e.time_us)[: 16 * count]
+    ]
+    seen: Counter[object] = Counter()
+    found: list[Estimate] = []
+    while waiting and len(found) < count:
+        scores = [
+            e.time_us * (1 + _REPEAT_PENALTY * sum(seen[t] for t in its)) for e, its in waiting
+        ]
+        estimate, its = waiting.pop(scores.index(min(scores)))
+        if estimate.exact:
+            found.append(estimate)
+            seen.update(its)
+        elif exact := _estimate(estimate.schedule, target, estimate.run * whole, exact=True):
+            waiting.append((exact, its))
+    return found
 
 
 def _tiles(kind: type[Tile], form: Form) -> list[Tile]:
-    """The cheapest tiles in instructions, from each class of register use and vector width."""
+    """The cheapest tiles in instructions, from each class of size and vector width."""
     found: list[Tile] = []
     for shapes in kind.shapes(form):
         for shape in shapes:
@@ -75,52 +146,122 @@ def _tiles(kind: type[Tile], form: Form) -> list[Tile]:
         grains = tile.grains(*(views[role] for role in tile.roles))
         work = tile.work(grains)
         count = prod(sweep.periods * sweep.interleaved for sweep in tile.sweeps) / tile.vector
-        cost = count * (work.instructions + 2 * (work.source_reads + work.tile_accesses))
-        sort = tile.vector, min(3, max(0, (tile.registers - 57) // 36)), grains[0] > 1
-        classes.setdefault(sort, []).append((cost, tile))
+        each = work.instructions + 3 * work.products + 2 * (work.source_reads + work.tile_accesses)
+        sort = tile.vector, round(log2(work.code)), tile.registers > 128, grains[0] > 1
+        classes.setdefault(sort, []).append(
+            (count * each * (1 + tile.registers / 600 + work.code / 15000), tile)
+        )
     best = [
-        (cost * (1 + 0.15 * rank) * (1 + tile.registers / 500), tile)
+        (price * (1 + 0.2 * rank), tile)
         for members in classes.values()
-        for rank, (cost, tile) in enumerate(sorted(members, key=lambda pair: pair[0])[:4])
+        for rank, (price, tile) in enumerate(sorted(members, key=lambda pair: pair[0])[:4])
     ]
     return [tile for _, tile in sorted(best, key=lambda pair: pair[0])[:_TILES]]
 
 
+class _Space:
+    """The blocks that can be made of one tile, and what is known of them so far."""
+
+    def __init__(self, tile: Tile, target: Target) -> None:
+        self.tile, self.target, form = tile, target, tile.form
+        self.views = [boxes.regular(form.views()[role], form.layout) for role in tile.roles]
+        self.estimates: dict[Parameters, Estimate | None] = {}
+        gradient, self.channels_last = form.result == "w", form.layout == "channels_last"
+        self.groups = min(tile.chunks, 32 // tile.seat_threads or 8) if gradient else 1
+        self.shapes = _box_shapes(tile)
+        buffers = not gradient and (not self.channels_last or tile.seat_threads > 1)
+        self.options: dict[str, list[float]] = {
+            "channels": [*_channel_counts(tile)],
+            "turns": [1, 2, 4],
+            "threads": [64, 128, 192, 256, 384],
+            "buffered": [0, 1] if buffers else [0],
+        }
+        lanes = 16 if self.channels_last else 1
+        if not self.channels_last:
+            lanes = max(
+                1,
+                128
+                // (tile.seat_threads * self.groups * ceil_div(max(self.shapes), tile.seat_tiles)),
+            )
+            lanes = max(lanes, 8 * (form.views()["x"].strides[1] < 256))
+        channels = min(
+            _channel_counts(tile), key=lambda n: abs(log2(n / (lanes * min(2, tile.vector))))
+        )
+        self.choice = Choice(channels, 128 if self.groups == 1 else 256, 1, 2, int(buffers))
+
+    def start(self) -> float:
+        lean = self.choice._replace(stages=1, buffered=0)
+        self.choice = min(self.choice, lean, key=self._time_us)
+        if self._time_us(self.choice) == float("inf"):
+            self.choice = lean._replace(
+                stages=0, threads=64, channels=int(self.options["channels"][0])
+            )
+        return self._time_us(self.choice)
+
+    def descend(self) -> None:
+        """Blocks that stage their boxes and blocks that do not want different sizes."""
+        for stages, passes in (([1, 2, 3], 2), ([0], 1)):
+            choice = self.choice._replace(stages=min(max(stages), max(1, self.choice.stages)))
+            for field, values in [*(self.options | {"stages": stages}).items()] * passes:
+                others = [choice._replace(**{field: value}) for value in values]  # type: ignore[arg-type]
+                choice = min(choice, *others, key=self._time_us)
+
+    def _time_us(self, choice: Choice) -> float:
+        tile = self.tile
+        across = choice.channels // tile.vector * self.groups * tile.seat_threads
+        seats = max(1, choice.threads // across)
+        wanted = seats * choice.turns * tile.seat_tiles
+        spots = min(self.shapes, key=lambda n: wanted / n if n <= wanted else 1.3 * n / wanted)
+        rounds = ceil_div(spots, tile.seat_tiles)
+        slots = ceil_div(rounds, max(1, round(rounds / seats)))
+        p = Parameters(
+            *tile.shape,
+            choice.channels,
+            *self.shapes[spots],
+            slots,
+            choice.stages,
+            choice.buffered,
+            1,
+        )  # type: ignore[call-arg]
+        if p not in self.estimates:
+            self.estimates[p] = _estimate(Schedule(tile, p, *self.views), self.target)
+        estimate = self.estimates[p]
+        return estimate.time_us if estimate else float("inf")
+
+
+@lru_cache(maxsize=256)
 def _shares(total: int, most: int) -> list[int]:
     """Sizes of the parts into which `total` splits about evenly."""
     sizes = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
     return sorted({ceil_div(total, ceil_div(total, size)) for size in sizes if size <= most})
 
 
-def _box_shapes(tile: Tile, most_spots: int) -> Iterable[tuple[int, ...]]:
-    """For each size, within a factor of the root of two, the shape that reads the least."""
-    form, best = tile.form, {}
-    sides = [
-        [
-            (
-                n,
-                n * s.interleaved,
-                ceil_div(s.periods, n) * (s.source_extent(n) + extra),
-                ceil_div(s.periods, n) * n,
-            )
-            for n in _shares(s.periods, most_spots)
-        ]
-        # A run costs about a sector besides its own elements.
-        for s, extra in zip(
-            tile.sweeps, (0, 0, 16 * (form.layout == "channels_first")), strict=True
-        )
-    ]
-    for depth, height, width in product(*sides):
-        spots = depth[1] * height[1] * width[1]
-        shape = depth[0], height[0], width[0]
-        whole = all(n == sweep.periods for n, sweep in zip(shape, tile.sweeps, strict=True))
-        cost = depth[2] * height[2] * width[2] * (depth[3] * height[3] * width[3]) ** 2
-        for samples in _shares(form.batch, most_spots // spots) if whole else [1]:
-            if samples * spots <= most_spots or shape == (1, 1, 1):
-                size = round(2 * log2(samples * spots))
-                entry = cost * ceil_div(form.batch, samples) * samples, (samples, *shape)
-                best[size] = min(best.get(size, entry), entry)
-    return [shape for _, shape in best.values()] or [(1, 1, 1, 1)]
+def _box_shapes(tile: Tile) -> dict[int, tuple[int, ...]]:
+    """By their tiles: for each size, within a third, the shape that reads and wastes the least."""
+    form, whole = tile.form, tuple(sweep.periods for sweep in tile.sweeps)
+    interleaved = prod(sweep.interleaved for sweep in tile.sweeps)
+    # A run costs about a sector besides its own elements.
+    extras = 0, 0, 16 * (form.layout == "channels_first")
+    sides = []
+    for sweep, extra in zip(tile.sweeps, extras, strict=True):
+        prices = {}
+        for n in _shares(sweep.periods, _MOST_SPOTS):
+            count = ceil_div(sweep.periods, n)
+            prices[n] = count * (sweep.source_extent(n) + extra) * (count * n) ** 2
+        sides.append(prices)
+    best: dict[int, tuple[float, tuple[int, ...]]] = {}
+    for shape in product(*sides):
+        spots = prod(shape) * interleaved
+        if spots > max(_MOST_SPOTS, interleaved):
+            continue
+        price = sides[0][shape[0]] * sides[1][shape[1]] * sides[2][shape[2]]
+        for samples in _shares(form.batch, max(1, _MOST_SPOTS // spots)) if shape == whole else [1]:
+            # Whole warps of tiles leave no thread idle.
+            idle = 1 + -(samples * spots) % 16 / (samples * spots + 16)
+            entry = price * ceil_div(form.batch, samples) * samples * idle**2, (samples, *shape)
+            size = round(2.5 * log2(samples * spots))
+            best[size] = min(best.get(size, entry), entry)
+    return {prod(shape) * interleaved: shape for _, shape in best.values()}
 
 
 def _channel_counts(tile: Tile) -> list[int]:
@@ -133,38 +274,3 @@ def _channel_counts(tile: Tile) -> list[int]:
     counts = {count for count in counts if count <= min(total, 128 * tile.vector)}
     tight = sorted(count for count in counts if -total % count <= 0.15 * total)
     return tight or sorted(counts)[:1]
-
-
-def _schedules(tile: Tile, source: View, tiled: View) -> Iterator[Schedule]:
-    gradient, channels_last = tile.form.result == "w", tile.form.layout == "channels_last"
-    interleaved = prod(sweep.interleaved for sweep in tile.sweeps)
-    groups = min(tile.chunks, 32) if gradient else 1
-    buffering = [0] if gradient or (channels_last and tile.seat_threads == 1) else [0, 1]
-    shapes = _box_shapes(tile, 1024)
-    all_spots = tile.form.batch * prod(s.periods for s in tile.sweeps) * interleaved
-    for channels, shape in product(_channel_counts(tile), shapes):
-        spots = ceil_div(prod(shape) * interleaved, tile.seat_tiles)
-        lanes = channels // tile.vector * groups * tile.seat_threads
-        if (
-            not channels_last
-            and channels > 1
-            and shape[1:] != tuple(s.periods for s in tile.sweeps)
-        ):
-            continue
-        small = min(96, all_spots * tile.channels // tile.vector // 256)
-        if spots * lanes < small or (spots * lanes > 2048 * groups and prod(shape) > 1):
-            continue
-        turns = {
-            ceil_div(spots, max(1, threads // lanes))
-            for threads in (128, 256, 384)[: 2 + (groups > 1)]
-        }
-        for slots, stages, buffered in product(
-            {ceil_div(spots, n) for n in turns}, (1, 2, 0), buffering
-        ):
-            if (
-                stages
-                or (slots == spots and not buffered and tile.seat_threads == 1)
-                or prod(shape) == 1
-            ):
-                p = Parameters(*tile.shape, channels, *shape, slots, stages, buffered, 1)  # type: ignore[call-arg]
-                yield Schedule(tile, p, source, tiled)

@@ -66,6 +66,9 @@ template <int AXIS> struct Sweep {
 
   // Where the tile starts that is the `spot`-th of its box.
   INLINE static int origin(uint32 spot) {
+    // Positions on which the same taps land come together, so that a warp does not diverge.
+    constexpr uint32 ALIKE = SPOTS[A + 1] / DOWN;
+    if constexpr (ROLLED && DOWN > 1 && SPOTS[A + 1] % DOWN == 0) return spot % ALIKE * DOWN + spot / ALIKE;
     return SPOTS[A + 1] <= SPACING ? spot : spot / SPACING * (TILE * SPACING) + spot % SPACING;
   }
 

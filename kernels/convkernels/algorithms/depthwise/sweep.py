@@ -82,10 +82,21 @@ class Sweep(NamedTuple):
         phase = self.offset % self.down if steady else self.down - 1
         return min(self.source, (fine + phase) // self.down + 1)
 
+    @property
+    def padded_share(self) -> float:
+        """Roughly, the share of all terms whose source position is out of range."""
+        before = max(0, -self.offset) / self.dilation
+        return min(0.5, before * (before + 1) * self.dilation / (self.size * self.up * self.window))
+
     def sides(self, unroll: int, most: int) -> list[int]:
         """The lengths of a tile's side that leave little of the last tile empty."""
         size = ceil_div(self.size, self._replace(unroll=unroll).spacing)
-        sides = range(1, min(most + 1, size + self.down))
+        sides = list(range(1, min(most + 1, size + self.down)))
+        sides = [
+            n
+            for n in sides
+            if n < 9 or n % 2 == 0 or ceil_div(size, ceil_div(size, n)) == n > size / 5
+        ]
         return [side for side in sides if side <= 2 * self.down or -size % side <= 0.15 * size]
 
     def terms(self) -> list[int]:

@@ -36,6 +36,13 @@ class Work(NamedTuple):
     source_reads: float
     tile_accesses: float
     other_shared_cycles: float
+    code: float
+    """The instructions that it takes up, as against those that it executes."""
+    padded_share: float = 0
+    """Of the terms, those whose source row lies in the padding."""
+    products: float = 0
+    """On the tensor cores, as are the transposes. Neither is among `instructions`."""
+    transposes: float = 0
 
 
 @dataclass(frozen=True)
@@ -231,11 +238,15 @@ class RegisterTile(Tile):
         chunk += row_count * (column_count * widening + min(column_count, halo) / grains[0] + 3)
         positions, steps = self.size / self.vector, self.steps
         accesses = positions / grains[1]
+        padded = height.padded_share if height.periods > 1 else 0
         if self.form.result == "w":
             chunk += accesses + positions * widening + 24
-            return Work(steps * chunk, steps * reads, steps * accesses, 0)
-        total = steps * (chunk + self._filter_reads) + 40 + 2 * accesses + self.size
-        return Work(total, steps * reads, accesses, 2 * steps * self._filter_reads)
+            return Work(steps * chunk, steps * reads, steps * accesses, 0, chunk, padded)
+        chunk, ending = chunk + self._filter_reads, 40 + 2 * accesses + self.size
+        filters = 2 * steps * self._filter_reads
+        return Work(
+            steps * chunk + ending, steps * reads, accesses, filters, chunk + ending, padded
+        )
 
 
 @dataclass(frozen=True)
@@ -293,9 +304,9 @@ class BandedTile(Tile):
     @property
     def products(self) -> int:
         _, height, width = self.sweeps
-        # With the reads and moves around it, each costs the compiler as much as four FMAs.
+        # With the reads and moves around it, each costs the compiler as much as six FMAs.
         return (
-            4 * height.tile * height.unroll * width.tile // self._octet * self._strips * self._words
+            6 * height.tile * height.unroll * width.tile // self._octet * self._strips * self._words
         )
 
     @property
@@ -336,17 +347,22 @@ class BandedTile(Tile):
             n * self._octet / 4 / grain
             for n, grain in zip((shares, tile_shares), grains, strict=True)
         )
-        # A product keeps its scheduler's tensor core busy for about three instructions' time.
-        chunk = (
-            3.0 * len(rows) * octets * self._strips * words + 2 * reads + 1.5 * shares * words + 50
-        )
-        steps = self.steps
+        products, steps = len(rows) * octets * self._strips * words, self.steps
+        copies = 2 * len(set(rows)) * min(read_octets, octets + 2 * self._strips - 2) * words
+        chunk, ending, bands, transposes = (1.5 + words / 2) * reads + 60, 0.0, 0, 0
         if self.form.result == "w":
             transposes = (shares + tile_shares) * words
-            chunk += 2 * accesses + transposes + 60
-            return Work(steps * chunk, steps * reads, steps * accesses, steps * transposes)
-        bands = 2 * height.unroll * self._strips * words
-        ending = 100 + (2 + 2 * words) * accesses
+            chunk += (1 + words / 2) * accesses + copies + 60
+        else:
+            bands = 2 * height.unroll * self._strips
+            chunk += copies * min(2, words) + bands * words
+            ending = 100 + (2 + 2 * words) * accesses
         return Work(
-            steps * (chunk + bands) + ending, steps * reads, accesses, steps * bands / min(2, words)
+            instructions=steps * (chunk + transposes) + ending,
+            source_reads=steps * reads,
+            tile_accesses=steps * accesses if transposes else accesses,
+            other_shared_cycles=steps * bands * ceil_div(words, 2),
+            code=chunk + transposes + products + ending,
+            products=steps * products,
+            transposes=steps * transposes,
         )

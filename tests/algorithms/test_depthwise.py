@@ -1,0 +1,207 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from convkernels.algorithms.catalog import describe, lower
+from convkernels.algorithms.depthwise.boxes import wavefronts
+from convkernels.algorithms.depthwise.sweep import Sweep
+from convkernels.algorithms.registry import FAMILIES
+from convkernels.algorithms.versions import family_versions
+from convkernels.devices.cuda.compiler import run_nvrtc
+from convkernels.errors import Unavailable
+from convkernels.form import Axis, Form
+from convkernels.measure.verify import check
+from convkernels.problem import Problem
+from convkernels.target import Target
+from tests.algorithms.depthwise_cases import depthwise_form, wild_variant
+
+NAMES = ["depthwise", "depthwise_banded"]
+OPS = ["fwd", "dgrad", "wgrad"]
+H100 = Target(
+    kind="cuda",
+    name="H100",
+    sm_count=132,
+    architecture=90,
+    memory_bytes=80 * 2**30,
+    shared_bytes=227 * 1024,
+    bandwidth_gbps=3000,
+    fma_tflops=60,
+    tensor_tflops=800,
+    versions=family_versions("cuda"),
+)
+SMALL_GPU = H100.model_copy(update={"architecture": 86, "sm_count": 28, "shared_bytes": 99 * 1024})
+EXTREME = [
+    "bf16.nhwc.i1x255x129x129.f255x1x3x3.d36.p36.g255",
+    "f32.nchw.i2x4x50000.f4x1x4099.p4098:0.g4",
+    "f16.nhwc.i2x6x3000.f6x1x5.s7.d100.g6",
+    "f32.nhwc.i2x10x40x40.f10x1x31x31.s2.p15.g10",
+    "bf16.nchw.i1x2x20x20x20.f2x1x21x21x21.p10.g2",
+    "f32.nhwc.i3x5x1x1.f5x1x7x7.p3.g5",
+    "f16.nchw.i2x3x64x64.f3x1x32x32.s16.p8.g3.transposed",
+    "bf16.nhwc.i2x3x33x33.f192x1x3x3.g3",
+]
+GIANT = "i3x16x7000x7000.f16x1x3x5.p1.g16"
+
+
+def form_of(key):
+    return Form.of(Problem.from_key(key))
+
+
+def offers(name, form, target=H100):
+    return list(FAMILIES[name].offers(form, target))
+
+
+@pytest.mark.parametrize("result", ["x", "y"])
+def test_a_box_of_the_source_holds_every_term_of_its_positions(result):
+    rng = random.Random(0)
+    for _ in range(500):
+        window, stride, dilation = rng.randint(1, 6), rng.randint(1, 4), rng.randint(1, 3)
+        axis = Axis(
+            rng.randint(1, 40), rng.randint(1, 40), window, stride, dilation, rng.randint(-3, 6)
+        )
+        sweep, periods = Sweep.of(axis, result, rng.randint(1, 6), window), rng.randint(1, 3)
+        terms = [
+            (y * stride + tap * dilation - axis.pad, y)
+            for y in range(axis.y)
+            for tap in range(window)
+        ]
+        terms = [(x, y) if result == "x" else (y, x) for x, y in terms if 0 <= x < axis.x]
+        size, extent = periods * sweep.period, sweep.source_extent(periods)
+        for position, source in terms:
+            first = (position // size * size * sweep.up + sweep.offset) // sweep.down
+            start = max(0, min(first, sweep.source - extent))
+            assert start <= source < start + extent, (axis, sweep, periods)
+
+
+def test_a_strided_data_gradient_keeps_only_the_taps_that_land():
+    sweep = Sweep.of(Axis(x=64, y=32, window=5, stride=2, pad=2), "x", tile=8, unroll=5)
+    assert len(sweep.terms()) == 8 * 5 // 2
+
+
+@pytest.mark.parametrize(
+    ("step", "access_bytes", "cycles"),
+    [
+        (0, 4, 1),
+        (2, 2, 1),
+        (4, 4, 1),
+        (16, 2, 4),
+        (128, 4, 32),
+        (16, 16, 4),
+        (32, 16, 8),
+        (48, 16, 4),
+    ],
+)
+def test_counts_bank_conflicts(step, access_bytes, cycles):
+    assert wavefronts([lane * step for lane in range(32)], access_bytes) == cycles
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("target", [H100, SMALL_GPU], ids=["h100", "small"])
+def test_every_offer_can_be_lowered(name, target):
+    for seed in range(12):
+        form = depthwise_form(random.Random(seed), name)
+        found = offers(name, form, target)
+        assert len({offer.variant for offer in found}) == len(found) > 0, form.key
+        assert sum(offer.promising for offer in found) <= 5
+        for offer in found:
+            assert lower(form, offer.variant, target).steps
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("shape", EXTREME)
+def test_takes_extreme_shapes(op, shape):
+    form = form_of(f"{op}.{shape}")
+    first = offers("depthwise", form)[0]
+    assert first.promising
+    assert lower(form, first.variant, H100).steps
+
+
+def test_a_filter_gradient_has_a_reproducible_offer_without_workspace():
+    form = form_of("wgrad.bf16.nhwc.i32x48x40x40.f48x1x3x3.p1.g48.bias")
+    programs = {
+        offer.variant: lower(form, offer.variant, H100) for offer in offers("depthwise", form)
+    }
+    variant, program = min(programs.items(), key=lambda pair: pair[1].workspace_bytes)
+    assert (program.workspace_bytes, len(program.steps)) == (0, 1)
+    assert "reproducible" in describe(form, variant, program).attributes
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "reason"),
+    [
+        ("depthwise", "fwd.f32.nchw.i2x8x9x9.f8x2x3x3.g4", "only depthwise"),
+        ("depthwise", "fwd.f32.nchw.i2x1x9x9.f64x1x3x3", "only depthwise"),
+        ("depthwise_banded", "fwd.f16.nchw.i2x8x9x9.f8x1x3x3.g8", "small a window"),
+        ("depthwise_banded", "fwd.f16.nchw.i2x8x19x19.f8x1x7x7.s2.g8", "stride"),
+    ],
+)
+def test_declines_with_a_reason(name, key, reason):
+    with pytest.raises(Unavailable, match=reason):
+        FAMILIES[name].check(form_of(key), H100)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_takes_a_spaced_batch_and_widens_its_offsets_for_it(op):
+    form = form_of(f"{op}.bf16.nchw.i2x4x16x16.f4x1x3x3.p1.g4")
+    variant, views = offers("depthwise", form)[0].variant, form.views()
+    near = lower(form, variant, H100, views).steps[0].kernel
+    views["x"] = replace(views["x"], strides=(2**31, *views["x"].strides[1:]))
+    far = lower(form, variant, H100, views).steps[0].kernel
+    assert (near.constants["WIDE_OFFSETS"], far.constants["WIDE_OFFSETS"]) == (False, True)
+
+
+def test_declines_vectors_of_channels_on_a_misaligned_tensor():
+    form = form_of("fwd.bf16.nhwc.i8x64x28x28.f64x1x3x3.p1.g64")
+    variant = next(o.variant for o in offers("depthwise", form) if o.variant["vector"] > 1)
+    views = form.views()
+    views["x"] = replace(views["x"], offset_bytes=2)
+    with pytest.raises(Unavailable, match="aligned"):
+        lower(form, variant, H100, views)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("seed", range(12))
+def test_compiles(name, seed):
+    rng = random.Random(seed)
+    form = depthwise_form(rng, name)
+    kernel = lower(form, wild_variant(rng, name, form, H100), H100).steps[0].kernel
+    for architecture in (80, 90):
+        cubin, _ = run_nvrtc(kernel, architecture)
+        assert kernel.name.encode() in cubin
+
+
+def assert_keeps_its_promises(cuda, form, variant):
+    declared = describe(form, variant, lower(form, variant, cuda.target)).attributes
+    verdict = check(cuda, form, variant)
+    assert (verdict.status, verdict.attributes) == ("ok", declared), (
+        form.key,
+        str(variant),
+        verdict.reason,
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("seed", range(30))
+def test_matches_the_reference_at_awkward_sizes(cuda, name, seed):
+    rng = random.Random(seed)
+    form = depthwise_form(rng, name)
+    assert_keeps_its_promises(cuda, form, offers(name, form, cuda.target)[0].variant)
+    assert_keeps_its_promises(cuda, form, wild_variant(rng, name, form, cuda.target))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("shape", EXTREME)
+def test_matches_the_reference_on_extreme_shapes(cuda, op, shape):
+    form = form_of(f"{op}.{shape}")
+    assert_keeps_its_promises(cuda, form, offers("depthwise", form, cuda.target)[0].variant)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("start", ["fwd.f16.nhwc", "dgrad.f16.nchw", "wgrad.bf16.nchw"])
+def test_matches_the_reference_beyond_32_bit_offsets(cuda, name, start):
+    form = form_of(f"{start}.{GIANT}")
+    assert_keeps_its_promises(cuda, form, offers(name, form, cuda.target)[0].variant)
