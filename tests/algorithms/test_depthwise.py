@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from convkernels.algorithms.catalog import describe, lower
-from convkernels.algorithms.depthwise.boxes import wavefronts
+from convkernels.algorithms.depthwise.banks import wavefronts
 from convkernels.algorithms.depthwise.sweep import Sweep
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.algorithms.versions import family_versions

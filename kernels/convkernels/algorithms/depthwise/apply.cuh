@@ -27,15 +27,18 @@ struct Task {
   }
 
   // Writes N sums that are neighbours in memory, at a position counted from `origin`.
-  template <int N> INLINE void write(const Point& origin, int i, int j, const float* sums) const {
+  template <int N>
+  INLINE void write(const Point& origin, int i, int j, const float* sums) const {
     const int row = i * Height::SPACING, column = j * Width::SPACING;
-    const Offset offset = Tiled::offset(origin) + Offset(row) * TILED_STRIDE[HEIGHT] + Offset(column) * TILED_STRIDE[WIDTH];
+    const Offset offset = Tiled::offset(origin) + Offset(row) * TILED_STRIDE[HEIGHT] +
+                          Offset(column) * TILED_STRIDE[WIDTH];
     float values[N];
 #pragma unroll
-    for (int k = 0; k < N; ++k) values[k] = epilogue(sums[k], origin.at[CHANNEL] + k % VECTOR, offset + k);
+    for (int k = 0; k < N; ++k)
+      values[k] = epilogue(sums[k], origin.at[CHANNEL] + k % VECTOR, offset + k);
     Result* const first = to.element(result, result_copy, origin);
-    *reinterpret_cast<Vector<Result, N>*>(first + row * Tiled::step(HEIGHT) + column * Tiled::step(WIDTH)) =
-        narrow_all<Result>(values);
+    *reinterpret_cast<Vector<Result, N>*>(first + row * Tiled::step(HEIGHT) +
+                                          column * Tiled::step(WIDTH)) = narrow_all<Result>(values);
   }
 };
 
@@ -43,8 +46,8 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel);
 INLINE void apply_filters(const Task& task);
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-depthwise_apply(const T* __restrict__ source, const T* __restrict__ w, Result* __restrict__ result,
-                EPILOGUE_PARAMETERS) {
+    depthwise_apply(const T* __restrict__ source, const T* __restrict__ w,
+                    Result* __restrict__ result, EPILOGUE_PARAMETERS) {
   const Seat seat = Seat::of(threadIdx.x / SEAT_THREADS);
   char* const result_copy = shared_memory<char>() + STAGES * Source::SHARED_BYTES;
   uint32* const filters = reinterpret_cast<uint32*>(result_copy + Tiled::SHARED_BYTES);
@@ -56,8 +59,16 @@ depthwise_apply(const T* __restrict__ source, const T* __restrict__ w, Result* _
   const auto prepare = [&] { stage_filters(w, filters, seat.first_channel); };
   for_each_box<Source::SHARED_BYTES>(seat, fetch, prepare, [&](uint32 box, char* stage) {
     const Point corner = box_corner(box, seat.first_channel);
-    const Task task{seat, corner, source_box(corner, first_source), Tiled::at(corner), source, result,
-                    stage, result_copy, filters + seat.lane * FILTER_PITCH, {bias, residual, scales}};
+    const Task task{seat,
+                    corner,
+                    source_box(corner, first_source),
+                    Tiled::at(corner),
+                    source,
+                    result,
+                    stage,
+                    result_copy,
+                    filters + seat.lane * FILTER_PITCH,
+                    {bias, residual, scales}};
     if (seat.group == 0 && seat.has_channel()) apply_filters(task);
     if constexpr (TILED_STAGED) {
       __syncthreads();

@@ -17,8 +17,11 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
     const uint32 row = index / PIECES, step = row % ROWS / Height::UNROLL;
     const uint32 pair = (first_channel + row / ROWS * VECTOR) * FAN_IN + step / CHUNKS;
     const Chunk chunk = Chunk::of(step % CHUNKS);
-    const int start = chunk.column * Width::UNROLL, first = int(index % PIECES) * OCTET_COLUMNS - MARGIN - SKIP;
-    const T* const from = w + filter_offset(pair, chunk.depth, chunk.row * Height::UNROLL + row % Height::UNROLL, start + first);
+    const int start = chunk.column * Width::UNROLL,
+              first = int(index % PIECES) * OCTET_COLUMNS - MARGIN - SKIP;
+    const T* const from =
+        w + filter_offset(pair, chunk.depth, chunk.row * Height::UNROLL + row % Height::UNROLL,
+                          start + first);
     const auto tap = [&](int i, int channel) -> uint32 {
       const bool exists = uint32(first + i) < min(Width::UNROLL, Width::WINDOW - start);
       return exists ? from[channel * W_STRIDE[0] + i * (REVERSED ? -1 : 1) * W_STRIDE[4]].bits : 0;
@@ -27,7 +30,8 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
 #pragma unroll
     for (int k = 0; k < OCTET_COLUMNS * WORDS; ++k) {
       const int i = k / WORDS, channel = k % WORDS * 2;
-      pairs.at[k] = tap(i, channel) | (CHANNELS_LAST ? tap(i, channel + 1) : tap(i + 1, channel)) << 16;
+      pairs.at[k] = tap(i, channel) | (CHANNELS_LAST ? tap(i, channel + 1) : tap(i + 1, channel))
+                                          << 16;
     }
     reinterpret_cast<decltype(pairs)*>(filters)[index] = pairs;
   }
@@ -46,18 +50,21 @@ INLINE void add_chunk(Sums& sums, const Rows& low, const Rows& high, const Words
       if (row != Height::meets(0, tap_row)) continue;
 #pragma unroll
       for (int i = 0; i < 2 * STRIPS; ++i) {
-        const Words taps = i * OCTET_COLUMNS < BAND ? filter[tap_row * FILTER_ROW + i * OCTET_COLUMNS] : Words{};
+        const Words taps =
+            i * OCTET_COLUMNS < BAND ? filter[tap_row * FILTER_ROW + i * OCTET_COLUMNS] : Words{};
 #pragma unroll
         for (int word = 0; word < WORDS; ++word) {
-          uint32 (&band)[2] = bands[tap_row][i / 2][word];
-          band[i % 2] = i * OCTET_COLUMNS < BAND ? taps.at[word] & own_channel : zero_beside(band[0]);
+          uint32(&band)[2] = bands[tap_row][i / 2][word];
+          band[i % 2] =
+              i * OCTET_COLUMNS < BAND ? taps.at[word] & own_channel : zero_beside(band[0]);
         }
       }
     }
   };
-  sweep<false>(low, high, begin, [&](int i, int octet, int tap_row, int strip, int word, const uint32 (&source)[4]) {
-    mma<T>(sums[i][octet][word], source, bands[tap_row][strip][word]);
-  });
+  sweep<false>(low, high, begin,
+               [&](int i, int octet, int tap_row, int strip, int word, const uint32(&source)[4]) {
+                 mma<T>(sums[i][octet][word], source, bands[tap_row][strip][word]);
+               });
 }
 
 INLINE void write_tile(const Task& task, const Sums& sums, const Point& origin, int half) {
@@ -87,7 +94,8 @@ INLINE void apply_filters(const Task& task) {
         const Patch patch(tiles.origins[half], Task::chunk(step));
         return Rows(task.under(tiles.origins[half], patch, step), patch, tiles.exist[half]);
       };
-      add_chunk(sums, rows(0), rows(1), reinterpret_cast<const Words*>(task.filters) + step * FILTER_CHUNK);
+      add_chunk(sums, rows(0), rows(1),
+                reinterpret_cast<const Words*>(task.filters) + step * FILTER_CHUNK);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half)

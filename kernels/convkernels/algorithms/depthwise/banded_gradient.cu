@@ -22,9 +22,10 @@ INLINE void add_tiles(Sums& sums, const Task& task) {
     const auto read_y = [&](int i, int column, int half) {
       const Point& origin = tiles.origins[half];
       const bool exists = tiles.exist[half] && Height::holds(origin.at[HEIGHT], i);
-      return read_octet<TILED_GRAIN>(
-          task.tile(origin) + i * Height::SPACING * Tiled::step(HEIGHT) + (own_column() + column) * Tiled::step(WIDTH),
-          exists && holds_column(origin, column), exists && holds_column(origin, column + 1));
+      return read_octet<TILED_GRAIN>(task.tile(origin) + i * Height::SPACING * Tiled::step(HEIGHT) +
+                                         (own_column() + column) * Tiled::step(WIDTH),
+                                     exists && holds_column(origin, column),
+                                     exists && holds_column(origin, column + 1));
     };
     uint32 y[Height::TILE][OCTETS][WORDS][2];
     const auto begin = [&](int row) {
@@ -33,19 +34,22 @@ INLINE void add_tiles(Sums& sums, const Task& task) {
         if (row != Height::meets(i, 0)) continue;
 #pragma unroll
         for (int octet = 0; octet < OCTETS; ++octet) {
-          const Words low = read_y(i, octet * OCTET_COLUMNS, 0), high = read_y(i, octet * OCTET_COLUMNS, 1);
+          const Words low = read_y(i, octet * OCTET_COLUMNS, 0),
+                      high = read_y(i, octet * OCTET_COLUMNS, 1);
 #pragma unroll
           for (int word = 0; word < WORDS; ++word) {
             y[i][octet][word][0] = transpose_matrix(low.at[word]);
             y[i][octet][word][1] = transpose_matrix(high.at[word]);
-            if constexpr (GRAD_BIAS) mma<T>(sums.y[word], {ONES, ONES, ONES, ONES}, y[i][octet][word]);
+            if constexpr (GRAD_BIAS)
+              mma<T>(sums.y[word], {ONES, ONES, ONES, ONES}, y[i][octet][word]);
           }
         }
       }
     };
-    sweep<true>(rows(0), rows(1), begin, [&](int i, int octet, int tap_row, int strip, int word, const uint32 (&x)[4]) {
-      mma<T>(sums.taps[tap_row][strip][word], x, y[i][octet][word]);
-    });
+    sweep<true>(rows(0), rows(1), begin,
+                [&](int i, int octet, int tap_row, int strip, int word, const uint32(&x)[4]) {
+                  mma<T>(sums.taps[tap_row][strip][word], x, y[i][octet][word]);
+                });
   });
 }
 
@@ -54,19 +58,22 @@ INLINE void hand_in(const Sums& sums, int, float* to) {
   static_assert(ROUND == SUMS);
   constexpr int PITCH = 16 * STRIPS + 4, OCTET_CHANNELS = 2 / OWN_COLUMNS;
   const int thread = threadIdx.x % 32;
-  float* const patch = shared_memory<float>() + SUMS * SEAT_PITCH + threadIdx.x / 32 * WORDS * 8 * PITCH;
+  float* const patch =
+      shared_memory<float>() + SUMS * SEAT_PITCH + threadIdx.x / 32 * WORDS * 8 * PITCH;
 #pragma unroll
   for (int tap_row = 0; tap_row < Height::UNROLL; ++tap_row) {
     __syncwarp();
 #pragma unroll
     for (int k = 0; k < WORDS * STRIPS * 4; ++k) {
       const int word = k / (4 * STRIPS), i = k % (4 * STRIPS);
-      patch[(8 * word + thread % 4 * 2 + i % 2) * PITCH + i / 2 * 8 + quad()] = sums.taps[tap_row][i / 4][word][i % 4];
+      patch[(8 * word + thread % 4 * 2 + i % 2) * PITCH + i / 2 * 8 + quad()] =
+          sums.taps[tap_row][i / 4][word][i % 4];
     }
     __syncwarp();
     for (uint32 index = thread; index < Width::UNROLL * VECTOR; index += 32) {
       const int tap = index / VECTOR, word = index % VECTOR / 2, channel = index % OCTET_CHANNELS;
-      const float* const diagonal = patch + (8 * word + channel) * PITCH + (SKIP + tap) * OCTET_CHANNELS + channel;
+      const float* const diagonal =
+          patch + (8 * word + channel) * PITCH + (SKIP + tap) * OCTET_CHANNELS + channel;
       float total = 0;
 #pragma unroll
       for (int j = 0; j < 8; j += OCTET_CHANNELS) total += diagonal[j * (PITCH + 1)];

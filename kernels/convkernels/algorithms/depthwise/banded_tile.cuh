@@ -36,7 +36,8 @@ struct Tiles {
   bool exist[2];
 };
 
-template <class Work> INLINE void for_each_tiles(const Seat& seat, const Point& corner, Work work) {
+template <class Work>
+INLINE void for_each_tiles(const Seat& seat, const Point& corner, Work work) {
 #pragma unroll 1
   for (uint32 start = seat.slot * WARP_TILES; start < BOX_SPOTS; start += SLOTS * WARP_TILES) {
     Tiles tiles;
@@ -48,12 +49,12 @@ template <class Work> INLINE void for_each_tiles(const Seat& seat, const Point& 
 }
 
 // A thread's share of an octet, with zeros for its columns that are not valid.
-template <int GRAIN> INLINE Words read_octet(const T* from, bool first_valid, bool last_valid) {
+template <int GRAIN>
+INLINE Words read_octet(const T* from, bool first_valid, bool last_valid) {
   Words words{};
   if constexpr (GRAIN < OWN_COLUMNS)
     words.at[0] = (first_valid ? from[0].bits : 0u) | (last_valid ? from[1].bits : 0u) << 16;
-  else if (first_valid)
-    words = *reinterpret_cast<const Words*>(from);
+  else if (first_valid) words = *reinterpret_cast<const Words*>(from);
   return words;
 }
 
@@ -79,14 +80,16 @@ struct Rows {
 
   INLINE static constexpr bool empty(int octet) {
     const int start = octet * OCTET_COLUMNS - SKIP;
-    return start >= Width::SPAN || Width::GREATEST + start + OCTET_COLUMNS <= 0 || Width::LEAST + start >= Width::SIZE;
+    return start >= Width::SPAN || Width::GREATEST + start + OCTET_COLUMNS <= 0 ||
+           Width::LEAST + start >= Width::SIZE;
   }
 
   INLINE Words read(int row, int octet) const {
     const bool inside = !empty(octet) && rows.inside(row);
-    return read_octet<SOURCE_GRAIN>(
-        first + row * Height::SPACING * Source::step(HEIGHT) + octet * OCTET_COLUMNS * Source::step(WIDTH),
-        inside && valid[octet][0], inside && valid[octet][OWN_COLUMNS - 1]);
+    return read_octet<SOURCE_GRAIN>(first + row * Height::SPACING * Source::step(HEIGHT) +
+                                        octet * OCTET_COLUMNS * Source::step(WIDTH),
+                                    inside && valid[octet][0],
+                                    inside && valid[octet][OWN_COLUMNS - 1]);
   }
 };
 
@@ -123,9 +126,12 @@ INLINE void sweep(const Rows& low, const Rows& high, Begin begin, Product produc
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint32 a = octets[left][half].at[word], b = octets[right][half].at[word];
-        matrix[TRANSPOSE ? 2 * half : half] = Rows::empty(left) ? zero_beside(b) : INTERLEAVED ? left_copy(a) : a;
-        matrix[TRANSPOSE ? 2 * half + 1 : half + 2] =
-            Rows::empty(right) ? zero_beside(a) : INTERLEAVED || OCTETS > 1 ? right_copy(b) : b;
+        matrix[TRANSPOSE ? 2 * half : half] = Rows::empty(left) ? zero_beside(b)
+                                              : INTERLEAVED     ? left_copy(a)
+                                                                : a;
+        matrix[TRANSPOSE ? 2 * half + 1 : half + 2] = Rows::empty(right)          ? zero_beside(a)
+                                                      : INTERLEAVED || OCTETS > 1 ? right_copy(b)
+                                                                                  : b;
       }
 #pragma unroll
       for (int i = 0; i < Height::TILE; ++i)

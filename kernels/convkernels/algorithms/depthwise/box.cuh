@@ -8,7 +8,9 @@
 
 enum { BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH, AXES };
 
-struct Point { int at[AXES]; };
+struct Point {
+  int at[AXES];
+};
 
 // The axes from the slowest in memory to the fastest.
 INLINE constexpr int axis_at(int place) {
@@ -23,21 +25,21 @@ using Offset = Either<WIDE_OFFSETS, int64, int>;
 template <class T, class Size, class Stride, class Extent, class Pitch, int RUN, bool ALIGNED,
           int BYTES, bool STAGED>
 struct Box {
-  using Element = T;
   using Step = Either<STAGED, int, Offset>;
   static constexpr int SHARED_BYTES = STAGED ? BYTES : 0;
   static constexpr int PIECE = 16 / sizeof(T);
   static constexpr int RUN_AXIS = axis_at(RUN);
   static constexpr int RUN_STEP = Pitch{}[RUN_AXIS];
-  static constexpr int PIECES = ceil_div(Extent{}[RUN_AXIS] * RUN_STEP + (ALIGNED ? 0 : PIECE - 1), PIECE);
+  static constexpr int PIECES =
+      ceil_div(Extent{}[RUN_AXIS] * RUN_STEP + (ALIGNED ? 0 : PIECE - 1), PIECE);
 
   Point corner;
   int64 corner_offset;
 
-  INLINE static constexpr int size(int axis) { return Size{}[axis]; }
   INLINE static constexpr Step step(int axis) { return STAGED ? Pitch{}[axis] : Stride{}[axis]; }
 
-  template <class Index = Offset> INLINE static Index offset(const Point& point) {
+  template <class Index = Offset>
+  INLINE static Index offset(const Point& point) {
     Index total = 0;
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis) total += Index(point.at[axis]) * Index(Stride{}[axis]);
@@ -54,7 +56,8 @@ struct Box {
     return at(corner);
   }
 
-  template <class U> INLINE U* element(U* tensor, char* shared, const Point& point) const {
+  template <class U>
+  INLINE U* element(U* tensor, char* shared, const Point& point) const {
     if constexpr (!STAGED) return tensor + offset(point);
     int index = skew(tensor + corner_offset);
 #pragma unroll
@@ -65,30 +68,31 @@ struct Box {
 
   // Starts the copy to shared memory, for a box made by `inside`.
   INLINE void fetch(const T* tensor, char* shared) const {
-    if constexpr (STAGED) {
-      // One thread walks along this axis with constant offsets, and pays for indexing only once.
-      constexpr int WALK = axis_at(2);
-      constexpr int64 STRIDE = Stride{}[WALK];
-      constexpr bool WALKS = RUN > 2 && STRIDE % PIECE == 0 && Extent{}[WALK] <= 80;
-      constexpr int STEPS = WALKS ? Extent{}[WALK] : 1, LENGTH = Extent{}[RUN_AXIS] * RUN_STEP;
-      // A piece may reach past its run, but never past either end of the tensor.
-      constexpr int64 TOTAL = reach(Size{}) + 1, LAST_CORNER = reach(Size{}) - reach(Extent{});
-      const bool at_an_end = corner_offset < PIECE || corner_offset > LAST_CORNER - PIECE;
-      for_each_piece<WALKS ? WALK : -1>(tensor, shared, [&](const T* from, T* to, int at, const Point&) {
-        if (!ALIGNED && at >= LENGTH) return;
-        if (ALIGNED || !at_an_end || (from >= tensor && from - tensor + (STEPS - 1) * STRIDE + PIECE <= TOTAL)) {
+    // One thread walks along this axis with constant offsets, and pays for indexing only once.
+    constexpr int WALK = axis_at(2), LENGTH = Extent{}[RUN_AXIS] * RUN_STEP;
+    constexpr int64 STRIDE = Stride{}[WALK];
+    constexpr bool WALKS = RUN > 2 && STRIDE % PIECE == 0 && Extent{}[WALK] <= 80;
+    constexpr int STEPS = WALKS ? Extent{}[WALK] : 1;
+    // A piece may reach past its run, but never past either end of the tensor.
+    constexpr int64 LAST = reach(Size{}) + 1 - PIECE, LAST_CORNER = LAST - 1 - reach(Extent{});
+    const bool at_an_end = !ALIGNED && (corner_offset < PIECE || corner_offset > LAST_CORNER);
+
+    const auto walk = [&](const T* from, T* to, int at, const Point&) {
+      if (!ALIGNED && at >= LENGTH) return;
+      if (!at_an_end || (from >= tensor && from - tensor + (STEPS - 1) * STRIDE <= LAST)) {
 #pragma unroll
-          for (int i = 0; i < STEPS; ++i) copy_async<16>(to + i * Pitch{}[WALK], from + i * STRIDE);
-          return;
-        }
+        for (int i = 0; i < STEPS; ++i) copy_async<16>(to + i * Pitch{}[WALK], from + i * STRIDE);
+        return;
+      }
 #pragma unroll 1
-        for (int i = 0; i < STEPS; ++i, to += Pitch{}[WALK], from += STRIDE) {
-          const int64 position = from - tensor;
-          if (position >= 0 && position + PIECE <= TOTAL) copy_async<16>(to, from);
-          else copy_part(to, from, min(position, 0LL), min(TOTAL - max(position, 0LL), int64(PIECE)));
-        }
-      });
-    }
+      for (int i = 0; i < STEPS; ++i, to += Pitch{}[WALK], from += STRIDE) {
+        const int64 position = from - tensor;
+        const int inside = PIECE + min(LAST - max(position, 0LL), 0LL);
+        if (position >= 0 && position <= LAST) copy_async<16>(to, from);
+        else copy_part(to, from, min(position, 0LL), inside);
+      }
+    };
+    for_each_piece<WALKS ? WALK : -1>(tensor, shared, walk);
   }
 
   // Copies the part of the box that lies inside the tensor out of shared memory.
@@ -97,24 +101,28 @@ struct Box {
     for_each_piece<-1>(tensor, shared, [&](T* to, const T* from, int at, const Point& run) {
       bool exists = at < length;
 #pragma unroll
-      for (int place = 0; place < RUN; ++place) exists &= run.at[axis_at(place)] < count(axis_at(place));
+      for (int place = 0; place < RUN; ++place)
+        exists &= run.at[axis_at(place)] < count(axis_at(place));
       if (!exists) return;
       if (ALIGNED || (at >= 0 && at + PIECE <= length))
-        *reinterpret_cast<Vector<uint32, 4>*>(to) = *reinterpret_cast<const Vector<uint32, 4>*>(from);
-      else
-        copy_part(to, from, at, length);
+        *reinterpret_cast<Vector<uint32, 4>*>(to) =
+            *reinterpret_cast<const Vector<uint32, 4>*>(from);
+      else copy_part(to, from, at, length);
     });
   }
 
  private:
-  INLINE static int skew(const T* address) { return ALIGNED ? 0 : uint32(uint64(address)) % 16 / sizeof(T); }
+  INLINE static int skew(const T* address) {
+    return ALIGNED ? 0 : uint32(uint64(address)) % 16 / sizeof(T);
+  }
 
   INLINE int count(int axis) const {
     if (Size{}[axis] % Extent{}[axis] == 0) return Extent{}[axis];
     return min(Extent{}[axis], Size{}[axis] - corner.at[axis]);
   }
 
-  template <class Shape> INLINE static constexpr int64 reach(Shape shape) {
+  template <class Shape>
+  INLINE static constexpr int64 reach(Shape shape) {
     int64 total = 0;
     for (int axis = 0; axis < AXES; ++axis) total += int64(shape[axis] - 1) * Stride{}[axis];
     return total;
@@ -167,6 +175,6 @@ struct Box {
 };
 
 // The box whose constants start with NAME.
-#define BOX(T, NAME)                                                                       \
-  Box<T, decltype(NAME##_SIZE), decltype(NAME##_STRIDE), decltype(NAME##_EXTENT),          \
+#define BOX(T, NAME)                                                              \
+  Box<T, decltype(NAME##_SIZE), decltype(NAME##_STRIDE), decltype(NAME##_EXTENT), \
       decltype(NAME##_PITCH), NAME##_RUN, NAME##_ALIGNED, NAME##_BYTES, NAME##_STAGED>

@@ -1,7 +1,6 @@
 """Where a box of a tensor lies in shared memory, and how wide its reads can be. See box.cuh."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -14,7 +13,6 @@ from convkernels.vocabulary import Layout
 
 BATCH, CHANNEL, DEPTH, HEIGHT, WIDTH = range(5)
 PIECE_BYTES = 16
-_BANKS, _BANK_BYTES = 32, 4
 
 
 class Padding(NamedTuple):
@@ -24,6 +22,9 @@ class Padding(NamedTuple):
     pieces: int = 0
     after_a_column: int = 0
     """Likewise for the width, in channels-last."""
+
+
+NO_PADDING = Padding()
 
 
 class Box(NamedTuple):
@@ -113,14 +114,3 @@ def widest_access(view: View, *steps: int) -> int:
     while any(step % grain for step in (*steps, *(move for move in moves if move > 1))):
         grain //= 2
     return grain
-
-
-def wavefronts(addresses: Iterable[int], access_bytes: int) -> int:
-    """The cycles that shared memory takes over a warp's access, from its lanes' byte addresses."""
-    unit = max(access_bytes, _BANK_BYTES)
-    together = _BANKS * _BANK_BYTES // unit
-    units = [address // unit for address in addresses]
-    return sum(
-        max(Counter(value % together for value in set(units[start : start + together])).values())
-        for start in range(0, len(units), together)
-    )

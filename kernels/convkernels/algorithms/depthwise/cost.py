@@ -5,21 +5,24 @@ memory, and the latency of a block that has too few others beside it. The estima
 maximum of them. What a schedule does is counted; what each thing costs is in `Prices`.
 """
 
+from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from convkernels.algorithms.depthwise import banks
 from convkernels.algorithms.depthwise.boxes import HEIGHT, WIDTH, Box
 from convkernels.algorithms.depthwise.schedule import WARP, Schedule
 from convkernels.algorithms.depthwise.sweep import ceil_div
-from convkernels.algorithms.depthwise.tiles import Work
+from convkernels.algorithms.depthwise.tile import Pair, Tile, Work
 from convkernels.target import Target
 
-_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_LINE_BYTES = 128
+_FLOPS_A_CYCLE = 256
 _CACHED_INSTRUCTIONS = 2000
 
 
 class Prices(NamedTuple):
-    """Fitted to cold timings on an H100. In cycles, or else in parts of the thing that they name."""
+    """Fitted to cold timings on an H100: cycles, or factors on what was counted."""
 
     softness: float = 5.29
     launch: float = 3700
@@ -59,6 +62,21 @@ class Prices(NamedTuple):
 PRICES = Prices()
 
 
+class Gpu(NamedTuple):
+    """What the model takes from a target."""
+
+    sm_count: int
+    shared_bytes: int
+    cycles_a_us: float
+    bytes_a_cycle: float
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        cycles_a_us = target.fma_tflops * 1e6 / (_FLOPS_A_CYCLE * target.sm_count)
+        bytes_a_cycle = target.bandwidth_gbps * 1e3 / cycles_a_us
+        return cls(target.sm_count, target.shared_bytes, cycles_a_us, bytes_a_cycle)
+
+
 class Load(NamedTuple):
     """What a block does for one box."""
 
@@ -77,42 +95,46 @@ class Load(NamedTuple):
     run_bytes: int
 
 
-def load(schedule: Schedule, target: Target, exact: bool) -> Load | None:
+def load(schedule: Schedule, gpu: Gpu, exact: bool) -> Load | None:
     """None if it does not fit. Unless `exact`, bank conflicts are left out, which is quicker."""
     tile, p = schedule.tile, schedule.parameters
     gradient, warps = tile.form.result == "w", schedule.threads // WARP
-    lead, source, tiled = arrangement = schedule.arranged if exact else schedule.plain
-    resident = schedule.resident_blocks(schedule.shared_bytes(arrangement), target.shared_bytes)
+    _, *placements = banks.arrange(schedule) if exact else banks.plain(schedule)
+    source, tiled = (placement.box for placement in placements)
+    resident = schedule.resident_blocks(schedule.shared_bytes(source, tiled), gpu.shared_bytes)
     if not resident:
         return None
-    work, spots = tile.work(schedule.grains), prod(schedule.spots)
+    work, spots = (
+        _work(tile, (schedule.sides[0].grain, schedule.sides[1].grain)),
+        prod(schedule.spots),
+    )
     turns = ceil_div(spots, p.slots * tile.seat_tiles) / (tile.chunks if gradient else 1)
     turns *= _divergence(schedule)
 
     shared, direct, pieces = work.other_shared_cycles, 0.0, 0
     copying = sectors = lines = scattered = 0.0
-    sides = (
-        (source, p.stages, work.source_reads),
-        (tiled, schedule.tiled_staged, work.tile_accesses),
-    )
-    for which, (box, staged, accesses) in enumerate(sides):
-        width = min(16, schedule.grains[which] * tile.vector * box.view.item_bytes)
-        if staged:
-            shared += accesses * (schedule.cycles(which, box, lead) if exact else max(1, width / 4))
+    uses = zip(schedule.sides, placements, (work.source_reads, work.tile_accesses), strict=True)
+    for side, (box, cycles, touched), accesses in uses:
+        written = not side.is_source and not gradient
+        if side.staged:
+            shared += accesses * cycles
             pieces += box.pieces
-            copying += _copy_instructions(box, stored=bool(which) and not gradient)
+            copying += _copy_instructions(box, written)
         else:
-            touched = schedule.sectors(which, lead)
             direct += accesses * max(1, touched / 4)
-            if which and not gradient:
-                scattered = warps * turns * accesses * max(0, touched - width)
-        ragged = not box.aligned or box.run_bytes % _SECTOR_BYTES > 0
-        sectors += box.runs * (box.run_bytes / _SECTOR_BYTES + 0.75 * ragged)
+            scattered = written * warps * turns * accesses * max(0, touched - side.access_bytes)
+        ragged = not box.aligned or box.run_bytes % banks.SECTOR_BYTES > 0
+        sectors += box.runs * (box.run_bytes / banks.SECTOR_BYTES + 0.75 * ragged)
         lines += box.runs * (box.run_bytes / _LINE_BYTES + 0.75)
     staged_bytes = sum(box.runs * box.run_bytes for box in (source, tiled)[: 1 + gradient])
     shared, direct = warps * turns * shared + pieces / 4, warps * turns * direct
     counts = copying, staged_bytes, sectors, lines, scattered, source.run_bytes
     return Load(schedule, work, resident, turns, shared, direct, *counts)
+
+
+@lru_cache(maxsize=64)
+def _work(tile: Tile, grains: Pair) -> Work:
+    return tile.work(grains)
 
 
 def _divergence(schedule: Schedule) -> int:
@@ -131,12 +153,11 @@ def _copy_instructions(box: Box, stored: bool) -> float:
     return rounds * (12 if box.aligned else 22) + ends
 
 
-def time_us(load: Load, run: int, target: Target, prices: Prices = PRICES) -> float:
+def time_us(load: Load, run: int, gpu: Gpu, prices: Prices = PRICES) -> float:
     schedule, work = load.schedule, load.work
     form, tile, p = schedule.form, schedule.tile, schedule.parameters
-    gradient, warps, sms = form.result == "w", schedule.threads // WARP, target.sm_count
-    cycles_a_us = target.fma_tflops * 1e6 / (256 * sms)
-    bytes_a_cycle = target.bandwidth_gbps * 1e3 / cycles_a_us
+    gradient, warps, sms = form.result == "w", schedule.threads // WARP, gpu.sm_count
+    bytes_a_cycle = gpu.bytes_a_cycle
     splits, columns = (
         ceil_div(schedule.box_count, run),
         schedule.channel_blocks * schedule.chunk_blocks,
@@ -171,7 +192,7 @@ def time_us(load: Load, run: int, target: Target, prices: Prices = PRICES) -> fl
 
     l2_a_box = prices.sector * load.sectors + prices.line * load.lines
     l2_a_box += prices.scattered_sector * load.scattered_sectors
-    written = form.views()[form.result].nbytes
+    written = 0 if gradient else schedule.tiled_view.nbytes
     memory = (
         prices.read_byte * (form.nbytes - written) + prices.written_byte * written
     ) / bytes_a_cycle
@@ -203,4 +224,4 @@ def time_us(load: Load, run: int, target: Target, prices: Prices = PRICES) -> fl
     if gradient and splits > 1:
         partial_bytes = 4 * splits * tile.channels * form.taps
         cycles += prices.second_launch + prices.partial_byte * partial_bytes / bytes_a_cycle
-    return cycles / cycles_a_us
+    return cycles / gpu.cycles_a_us

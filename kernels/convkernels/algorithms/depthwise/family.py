@@ -4,9 +4,13 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import ClassVar
 
 from convkernels.algorithms.contract import Algorithm, Offer
-from convkernels.algorithms.depthwise import launch, search
+from convkernels.algorithms.depthwise import search
+from convkernels.algorithms.depthwise.banded_tile import BandedTile
+from convkernels.algorithms.depthwise.cost import Gpu
+from convkernels.algorithms.depthwise.launch import Launcher
+from convkernels.algorithms.depthwise.register_tile import RegisterTile
 from convkernels.algorithms.depthwise.schedule import MAX_THREADS, Parameters, Schedule
-from convkernels.algorithms.depthwise.tiles import BandedTile, RegisterTile, Shape, Tile
+from convkernels.algorithms.depthwise.tile import Shape, Tile
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
 from convkernels.program import Program
@@ -42,12 +46,12 @@ class Depthwise(Algorithm):
             raise Unavailable("needs the asynchronous copies of sm_80")
 
     def offers(self, form: Form, target: Target) -> Iterable[Offer]:
-        found = search.shortlist(self.tile, form, target, self.offered)
+        found = search.shortlist(self.tile, form.linear(), Gpu.of(target), self.offered)
         return [Offer(self._variant(e.parameters), i < self.promising) for i, e in enumerate(found)]
 
     def refine(self, form: Form, target: Target, leader: Variant) -> Iterable[Variant]:
         schedule = Schedule.of(self.tile, form, form.views(), Parameters(**leader.parameters))
-        return map(self._variant, search.neighbours(schedule, target))
+        return map(self._variant, search.neighbours(schedule, Gpu.of(target)))
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
         if form.result != "w":
@@ -61,8 +65,8 @@ class Depthwise(Algorithm):
 
     def lower(self, program: Program, form: Form, views: Views, variant: Variant) -> None:
         schedule = Schedule.of(self.tile, form, views, Parameters(**variant.parameters))
-        steps = launch.filter_gradient if form.result == "w" else launch.apply_filter
-        steps(program, schedule, views)
+        launcher = Launcher(program, schedule)
+        (launcher.filter_gradient if form.result == "w" else launcher.apply_filter)(views)
 
     def _variant(self, parameters: Parameters) -> Variant:
         return Variant.of(self.name, **parameters._asdict())

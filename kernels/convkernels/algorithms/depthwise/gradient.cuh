@@ -39,7 +39,8 @@ INLINE void hand_in(const Sums& sums, int first, float* to);
 
 // Calls write(group, lane, index, total) with each of the sums, added up over the block's slots.
 // TEAM threads share the adding of each.
-template <class Write> INLINE void add_up_slots(const Sums& sums, Write write) {
+template <class Write>
+INLINE void add_up_slots(const Sums& sums, Write write) {
   float* const shared = shared_memory<float>();
 #pragma unroll
   for (int first = 0; first < SUMS; first += ROUND) {
@@ -51,22 +52,26 @@ template <class Write> INLINE void add_up_slots(const Sums& sums, Write write) {
     for (uint32 start = 0; start < count * GROUPS * LANES; start += THREADS / TEAM) {
       const uint32 job = start + threadIdx.x / TEAM, member = threadIdx.x % TEAM;
       const uint32 index = job % count, lane = job / count % LANES, group = job / count / LANES;
-      const float* const from = shared + index * SEAT_PITCH + group * LANES * SLOTS + lane * (CHANNELS_LAST ? 1 : SLOTS);
+      const float* const from =
+          shared + index * SEAT_PITCH + group * LANES * SLOTS + lane * (CHANNELS_LAST ? 1 : SLOTS);
       float total = 0;
       if (group < GROUPS) {
 #pragma unroll 8
-        for (uint32 slot = member; slot < SLOTS; slot += TEAM) total += from[slot * (CHANNELS_LAST ? LANES : 1)];
+        for (uint32 slot = member; slot < SLOTS; slot += TEAM)
+          total += from[slot * (CHANNELS_LAST ? LANES : 1)];
       }
 #pragma unroll
-      for (int distance = TEAM / 2; distance; distance /= 2) total += __shfl_xor_sync(~0u, total, distance);
+      for (int distance = TEAM / 2; distance; distance /= 2)
+        total += __shfl_xor_sync(~0u, total, distance);
       if (group < GROUPS && member == 0) write(group, lane, first + index, total);
     }
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-depthwise_gradient(const T* __restrict__ x, const T* __restrict__ y, Result* __restrict__ w,
-                   Bias* __restrict__ grad_bias, int64 w_split_stride, int64 bias_split_stride) {
+    depthwise_gradient(const T* __restrict__ x, const T* __restrict__ y, Result* __restrict__ w,
+                       Bias* __restrict__ grad_bias, int64 w_split_stride,
+                       int64 bias_split_stride) {
   const Seat seat = Seat::of(threadIdx.x / SEAT_THREADS);
   const uint32 first_chunk = GROUPS < CHUNKS ? blockIdx.y * GROUPS : 0;
   const bool works = seat.group < GROUPS && first_chunk + seat.group < CHUNKS && seat.has_channel();
@@ -79,10 +84,14 @@ depthwise_gradient(const T* __restrict__ x, const T* __restrict__ y, Result* __r
     source_box(corner, first_x).fetch(x, stage);
     Tiled::inside(corner).fetch(y, stage + Source::SHARED_BYTES);
   };
-  for_each_box<Source::SHARED_BYTES + Tiled::SHARED_BYTES>(seat, fetch, [] {}, [&](uint32 box, char* stage) {
-    const Point corner = box_corner(box, first_y);
-    if (works) add_tiles(sums, {seat, chunk, corner, source_box(corner, first_x), Tiled::inside(corner), x, y, stage});
-  });
+  for_each_box<Source::SHARED_BYTES + Tiled::SHARED_BYTES>(
+      seat, fetch, [] {},
+      [&](uint32 box, char* stage) {
+        const Point corner = box_corner(box, first_y);
+        if (works)
+          add_tiles(sums, {seat, chunk, corner, source_box(corner, first_x), Tiled::inside(corner),
+                           x, y, stage});
+      });
 
   add_up_slots(sums, [&](uint32 group, uint32 lane, uint32 index, float total) {
     const uint32 pair = seat.first_channel + lane * VECTOR + index % VECTOR, tap = index / VECTOR;
@@ -94,7 +103,8 @@ depthwise_gradient(const T* __restrict__ x, const T* __restrict__ y, Result* __r
       if (first_chunk + group == 0 && pair % X_PER_GROUP == 0)
         grad_bias[seat.split * bias_split_stride + pair / X_PER_GROUP] = narrow<Bias>(total);
     } else if (row < Height::WINDOW && column < Width::WINDOW) {
-      w[seat.split * w_split_stride + filter_offset(pair, owner.depth, row, column)] = narrow<Result>(total);
+      w[seat.split * w_split_stride + filter_offset(pair, owner.depth, row, column)] =
+          narrow<Result>(total);
     }
   });
 }

@@ -26,12 +26,14 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
       const uint32 index = start + i * THREADS, step = index % ROWS / Height::UNROLL;
       const uint32 pair = (first_channel + index / ROWS * VECTOR) * FAN_IN + step / CHUNKS;
       const Chunk chunk = Chunk::of(step % CHUNKS);
-      const int row = chunk.row * Height::UNROLL + index % Height::UNROLL, column = chunk.column * Width::UNROLL;
+      const int row = chunk.row * Height::UNROLL + index % Height::UNROLL,
+                column = chunk.column * Width::UNROLL;
       const T* const from = w + filter_offset(pair, chunk.depth, row, column);
 #pragma unroll
       for (int k = 0; k < Width::UNROLL * VECTOR; ++k)
         if (index < count && column + k / VECTOR < Width::WINDOW)
-          taps[i].at[k] = widen(from[k % VECTOR * W_STRIDE[0] + k / VECTOR * (REVERSED ? -1 : 1) * W_STRIDE[4]]);
+          taps[i].at[k] = widen(
+              from[k % VECTOR * W_STRIDE[0] + k / VECTOR * (REVERSED ? -1 : 1) * W_STRIDE[4]]);
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
@@ -42,17 +44,20 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
   }
 }
 
-INLINE void add_chunk(Sums& sums, const T* source, const uint32* filter, const Patch& patch, bool last_chunk) {
+INLINE void add_chunk(Sums& sums, const T* source, const uint32* filter, const Patch& patch,
+                      bool last_chunk) {
   constexpr int LAST_TAPS = Width::WINDOW - (Width::CHUNKS - 1) * Width::UNROLL;
   Vector<float, 4> taps[Height::UNROLL][FILTER_ROW / 4];
   // A row of taps is read as late as can be, so that only a tile's height of them hold registers.
   const auto begin = [&](int row) {
 #pragma unroll
     for (int tap_row = 0; tap_row < Height::UNROLL; ++tap_row) {
-      if (row != (tap_row * Height::DILATION + Height::PHASE) / Height::DOWN / Height::SPACING) continue;
+      if (row != (tap_row * Height::DILATION + Height::PHASE) / Height::DOWN / Height::SPACING)
+        continue;
 #pragma unroll
       for (int i = 0; i < FILTER_ROW / 4; ++i)
-        taps[tap_row][i] = reinterpret_cast<const Vector<float, 4>*>(filter + tap_row * FILTER_ROW)[i];
+        taps[tap_row][i] =
+            reinterpret_cast<const Vector<float, 4>*>(filter + tap_row * FILTER_ROW)[i];
     }
   };
   sweep(source, patch, begin, [&](int i, int j, int tap_row, int tap, const float* values) {

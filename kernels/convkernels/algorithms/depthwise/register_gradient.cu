@@ -9,16 +9,19 @@ using Sums = float[(Height::UNROLL * Width::UNROLL + GRAD_BIAS) * VECTOR];
 
 INLINE void add_tile(Sums& sums, const T* x, const T* y, const Point& origin, const Patch& patch) {
   float tile[Height::TILE][Width::TILE * VECTOR];
-  // A row of the tile is read as late as can be, so that only a window's height of them hold registers.
+  // A row of the tile is read as late as can be, so that only a window's height of them hold
+  // registers.
   const auto read_row = [&](int i) {
 #pragma unroll
     for (int j = 0; j < Width::TILE; j += TILED_GRAIN)
       read<TILED_GRAIN * VECTOR>(
           y + i * Height::SPACING * Tiled::step(HEIGHT) + j * Width::SPACING * Tiled::step(WIDTH),
-          Height::holds(origin.at[HEIGHT], i) && Width::holds(origin.at[WIDTH], j), tile[i] + j * VECTOR);
+          Height::holds(origin.at[HEIGHT], i) && Width::holds(origin.at[WIDTH], j),
+          tile[i] + j * VECTOR);
     if constexpr (GRAD_BIAS) {
 #pragma unroll
-      for (int k = 0; k < Width::TILE * VECTOR; ++k) sums[CHUNK_TAPS * VECTOR + k % VECTOR] += tile[i][k];
+      for (int k = 0; k < Width::TILE * VECTOR; ++k)
+        sums[CHUNK_TAPS * VECTOR + k % VECTOR] += tile[i][k];
     }
   };
   const auto begin = [&](int row) {

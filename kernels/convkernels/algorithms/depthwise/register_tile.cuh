@@ -6,7 +6,8 @@
 constexpr int SEAT_THREADS = 1;
 
 // Calls work(origin) for each of this thread's tiles in a box.
-template <class Work> INLINE void for_each_tile(const Seat& seat, const Point& corner, Work work) {
+template <class Work>
+INLINE void for_each_tile(const Seat& seat, const Point& corner, Work work) {
 #pragma unroll 1
   for (uint32 start = 0; start < BOX_SPOTS; start += SLOTS) {
     Point origin;
@@ -15,14 +16,16 @@ template <class Work> INLINE void for_each_tile(const Seat& seat, const Point& c
 }
 
 // N neighbouring elements in one access, or zeros.
-template <int N> INLINE void read(const T* from, bool valid, float* values) {
+template <int N>
+INLINE void read(const T* from, bool valid, float* values) {
   if constexpr (sizeof(T) == 2 && N > 1) {
     Vector<uint32, N / 2> pairs{};
     if (valid) pairs = *reinterpret_cast<const Vector<uint32, N / 2>*>(from);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const uint32 pair = pairs.at[i / 2];
-      if (same_type<T, bfloat16>) values[i] = __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+      if (same_type<T, bfloat16>)
+        values[i] = __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
       else values[i] = float16_to_float(i % 2 ? pair >> 16 : pair);
     }
   } else if constexpr (same_type<T, bfloat16>) {

@@ -1,15 +1,23 @@
 """A variant's parameters, and the block of threads that they make of a form's tiles."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from math import prod
 from typing import NamedTuple, Self
 
 from convkernels.algorithms.depthwise import boxes
-from convkernels.algorithms.depthwise.boxes import BATCH, DEPTH, HEIGHT, WIDTH, Box, Padding
-from convkernels.algorithms.depthwise.sweep import ceil_div
-from convkernels.algorithms.depthwise.tiles import Shape, Tile
+from convkernels.algorithms.depthwise.boxes import (
+    BATCH,
+    DEPTH,
+    HEIGHT,
+    NO_PADDING,
+    WIDTH,
+    Box,
+    Padding,
+)
+from convkernels.algorithms.depthwise.sweep import Sweep, ceil_div
+from convkernels.algorithms.depthwise.tile import Shape, Tile
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
 from convkernels.view import View
@@ -47,12 +55,18 @@ class Parameters(NamedTuple):
         return Shape(self.vector, self.tile_h, self.tile_w, self.unroll_h, self.unroll_w)
 
 
-class Arrangement(NamedTuple):
-    """A choice that affects only bank conflicts."""
+class Side(NamedTuple):
+    """The source or the tiled tensor, as a block sees it."""
 
-    lead: int
-    source: Box
-    tiled: Box
+    is_source: bool
+    view: View
+    extent: tuple[int, ...]
+    staged: bool
+    grain: int
+    """The columns in one access."""
+    access_bytes: int
+    sharing: int
+    """The lanes that share one of its channels."""
 
 
 @dataclass(frozen=True)
@@ -152,140 +166,49 @@ class Schedule:
     def chunk_blocks(self) -> int:
         return ceil_div(self.tile.chunks, self.groups) if self.form.result == "w" else 1
 
-    @property
-    def tiled_staged(self) -> bool:
-        return bool(self.parameters.stages if self.form.result == "w" else self.parameters.buffered)
-
     @cached_property
-    def grains(self) -> tuple[int, int]:
-        """The columns in one access to the source, and to the tiled tensor."""
-        return self.tile.grains(self.source_view, self.tiled_view)
+    def sides(self) -> tuple[Side, Side]:
+        tile, p, gradient = self.tile, self.parameters, self.form.result == "w"
+        (fan_in, fan_out), grains = tile.fans, tile.grains(self.source_view, self.tiled_view)
 
-    def shared_bytes(self, arrangement: Arrangement) -> int:
-        stages = self.parameters.stages
-        source, tiled = arrangement.source.shared_bytes, arrangement.tiled.shared_bytes
+        def side(
+            is_source: bool, staged: int, sharing: int, each: int, sizes: Iterable[int]
+        ) -> Side:
+            view, grain = (
+                (self.source_view, grains[0]) if is_source else (self.tiled_view, grains[1])
+            )
+            # Lanes that share a channel may be split between two blocks.
+            straddle = sharing - 1 if p.channels % sharing else 0
+            channels = ceil_div(p.channels + straddle, sharing) * each
+            extent = tuple(map(min, (self.periods[0], channels, *sizes), view.shape))
+            access_bytes = min(boxes.PIECE_BYTES, grain * tile.vector * view.item_bytes)
+            return Side(is_source, view, extent, bool(staged), grain, access_bytes, sharing)
+
+        under = map(Sweep.source_extent, tile.sweeps, self.periods[1:])
+        return (
+            side(True, p.stages, fan_out, 1 if gradient else fan_in, under),
+            side(
+                False,
+                p.stages if gradient else p.buffered,
+                fan_in if gradient else 1,
+                1,
+                self.box_size[1:],
+            ),
+        )
+
+    def box(self, side: Side, padding: Padding = NO_PADDING) -> Box:
+        steady = self.parameters.channels % side.sharing == 0
+        return boxes.lay_out(side.view, self.form.layout, side.extent, steady, padding)
+
+    def shared_bytes(self, source: Box, tiled: Box) -> int:
+        p = self.parameters
         if self.form.result == "w":
-            return max(stages * (source + tiled), self.tile.handing_in_bytes(self.threads))
+            stage = source.shared_bytes + tiled.shared_bytes
+            return max(p.stages * stage, self.tile.handing_in_bytes(self.threads))
         filters = 4 * self.lanes * self.tile.filter_pitch
-        return stages * source + self.parameters.buffered * tiled + filters
+        return p.stages * source.shared_bytes + p.buffered * tiled.shared_bytes + filters
 
     def resident_blocks(self, shared_bytes: int, sm_shared_bytes: int) -> int:
         """The blocks that an SM holds at once. Each takes a KiB of shared memory for itself."""
         by_memory = (sm_shared_bytes + 1024) // (shared_bytes + 1024)
         return min(by_memory, min(self._most_threads, SM_THREADS) // self.threads, 16)
-
-    @cached_property
-    def plain(self) -> Arrangement:
-        return Arrangement(WIDTH, self._box(0, Padding()), self._box(1, Padding()))
-
-    @cached_property
-    def arranged(self) -> Arrangement:
-        """The order of tiles and the padding that give the fewest bank conflicts."""
-        # A data gradient's planes take different taps, and so must not share a warp.
-        uneven = [
-            a
-            for a, s in zip(SPOT_AXES[1:], self.tile.sweeps, strict=True)
-            if s.rolled and s.down > 1
-        ]
-        leads = [a for a, n in zip(SPOT_AXES, self.spots, strict=True) if n > 1 and a not in uneven]
-        if not self.parameters.stages or not leads:
-            return self.plain
-        options = []
-        for lead in reversed(leads):
-            source, tiled = self._best_box(0, lead), self._best_box(1, lead)
-            options.append(Arrangement(lead, source, tiled))
-        return min(
-            options,
-            key=lambda option: (
-                3 * self.cycles(0, option.source, option.lead)
-                + self.cycles(1, option.tiled, option.lead)
-            ),
-        )
-
-    def addresses(self, which: int, steps: tuple[int, ...], lead: int) -> list[int]:
-        """Where the first warp's tiles start in the source (0) or the tiled tensor (1), in bytes."""
-        item_bytes = (self.source_view, self.tiled_view)[which].item_bytes
-        return [
-            item_bytes * sum(map(int.__mul__, origin, steps))
-            for origin in self._origins(which, lead)
-        ]
-
-    def sectors(self, which: int, lead: int) -> int:
-        """The 32-byte sectors that one warp's access touches, if it goes to global memory."""
-        strides = (self.source_view, self.tiled_view)[which].strides
-        return len({address // 32 for address in self.addresses(which, strides, lead)})
-
-    def cycles(self, which: int, box: Box, lead: int) -> int:
-        """What one warp's access to a box costs."""
-        if which and not self.tiled_staged:
-            return ceil_div(self.sectors(which, lead), 4)
-        access_bytes = min(16, self.grains[which] * self.tile.vector * box.view.item_bytes)
-        return boxes.wavefronts(self.addresses(which, box.pitch, lead), access_bytes)
-
-    def _best_box(self, which: int, lead: int) -> Box:
-        plain = self.plain[1 + which]
-        assert isinstance(plain, Box)
-        access_bytes = self.grains[which] * self.tile.vector * plain.view.item_bytes
-        least = ceil_div(min(16, access_bytes), 4)
-        if (which and not self.tiled_staged) or self.cycles(which, plain, lead) <= least:
-            return plain
-        axis = lead if lead != WIDTH else HEIGHT
-        best, cycles = plain, self.cycles(which, plain, lead)
-        # Only a warp that reads the same channels of several columns needs its columns apart.
-        columns = (0, 1) if self.tile.seat_threads == WARP and self.tile.vector > 1 else (0,)
-        for column, pieces in product(columns, (0, 1, 2, 4, 3, 5, 6, 7)):
-            box = self._box(which, Padding(axis, pieces, column))
-            affordable = box.shared_bytes <= 1.3 * plain.shared_bytes
-            if affordable and (found := self.cycles(which, box, lead)) < cycles:
-                best, cycles = box, found
-            if cycles <= least:
-                break
-        return best
-
-    def _origins(self, which: int, lead: int) -> list[list[int]]:
-        if (which, lead) not in self._known_origins:
-            self._known_origins[which, lead] = [self._origin(t, which, lead) for t in range(WARP)]
-        return self._known_origins[which, lead]
-
-    @cached_property
-    def _known_origins(self) -> dict[tuple[int, int], list[list[int]]]:
-        return {}
-
-    def _origin(self, thread: int, which: int, lead: int) -> list[int]:
-        """As `Seat` and `for_each_tile` in sweep.cuh place a thread."""
-        slots = self.parameters.slots
-        column = 0
-        if self.tile.seat_threads == WARP:
-            lane, rest, column = 0, thread // 4, thread % 4 * (2 if self.tile.vector == 1 else 1)
-        elif self.form.layout == "channels_last":
-            lane, rest = thread % self.lanes, thread // self.lanes % slots
-        else:
-            lane, rest = thread // slots % self.lanes, thread % slots
-        origin = [0, lane * self.tile.vector // self._sharing[which], 0, 0, 0]
-        for axis in (lead, *(axis for axis in reversed(SPOT_AXES) if axis != lead)):
-            rest, origin[axis] = divmod(rest, self.spots[max(0, axis - 1)])
-        for axis, sweep in zip(SPOT_AXES[1:], self.tile.sweeps, strict=True):
-            period, phase = divmod(origin[axis], sweep.spacing)
-            position = period * sweep.period + phase
-            origin[axis] = position if which else position * sweep.up // sweep.down
-        origin[WIDTH] += column
-        return origin
-
-    @cached_property
-    def _sharing(self) -> tuple[int, int]:
-        """How many lanes share a channel of the source, and of the tiled tensor."""
-        fan_in, fan_out = self.tile.fans
-        return fan_out, fan_in if self.form.result == "w" else 1
-
-    def _box(self, which: int, padding: Padding) -> Box:
-        view = (self.source_view, self.tiled_view)[which]
-        channels, sharing = self.parameters.channels, self._sharing[which]
-        steady = channels % sharing == 0
-        channels = channels // sharing if steady else (channels + sharing - 2) // sharing + 1
-        sizes = self.box_size[1:]
-        if which == 0:
-            channels *= 1 if self.form.result == "w" else self.tile.fans[0]
-            pairs = zip(self.tile.sweeps, self.periods[1:], strict=True)
-            sizes = tuple(sweep.source_extent(periods) for sweep, periods in pairs)
-        extent = list(map(min, (self.periods[0], channels, *sizes), view.shape))
-        return boxes.lay_out(view, self.form.layout, extent, steady, padding)

@@ -1,6 +1,5 @@
 """The schedules worth timing for a form: tiles first, then a descent through blocks of each."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -11,10 +10,9 @@ from typing import NamedTuple
 from convkernels.algorithms.depthwise import boxes, cost
 from convkernels.algorithms.depthwise.schedule import Parameters, Schedule
 from convkernels.algorithms.depthwise.sweep import ceil_div
-from convkernels.algorithms.depthwise.tiles import Tile
+from convkernels.algorithms.depthwise.tile import Tile
 from convkernels.errors import Unavailable
 from convkernels.form import Form
-from convkernels.target import Target
 from convkernels.vocabulary import ITEM_BYTES
 
 _TILES, _DESCENTS = 20, 8
@@ -45,89 +43,89 @@ class Choice(NamedTuple):
     buffered: int
 
 
-def shortlist(kind: type[Tile], form: Form, target: Target, count: int) -> list[Estimate]:
+@lru_cache(maxsize=64)
+def shortlist(kind: type[Tile], form: Form, gpu: cost.Gpu, count: int) -> list[Estimate]:
     """Likeliest winner first."""
-    spaces = [_Space(tile, target) for tile in _tiles(kind, form)]
+    spaces = [_Space(tile, gpu) for tile in _tiles(kind, form)]
     spaces.sort(key=_Space.start)
     for space in spaces[:_DESCENTS]:
         space.descend()
     pool = [estimate for space in spaces for estimate in space.estimates.values() if estimate]
-    found = _varied(pool, target, count)
+    found = _varied(pool, gpu, count)
     if form.result == "w" and found and all(e.run < e.schedule.box_count for e in found):
         # One that needs no workspace. Narrow blocks of channels keep more SMs busy.
-        whole = [_estimate(e.schedule, target, e.schedule.box_count) for e in pool]
-        found += _varied([estimate for estimate in whole if estimate], target, 1, whole=True)
+        whole = [_estimate(e.schedule, gpu, e.schedule.box_count) for e in pool]
+        found += _varied([estimate for estimate in whole if estimate], gpu, 1, whole=True)
     return found
 
 
-def neighbours(schedule: Schedule, target: Target) -> Iterator[Parameters]:
+def neighbours(schedule: Schedule, gpu: cost.Gpu) -> Iterator[Parameters]:
     """Other runs, which need no compiling, and one stage more and less."""
     p = schedule.parameters
-    if load := cost.load(schedule, target, exact=True):
-        yield from (p._replace(run=run) for run in sorted(_runs(load, target)) if run != p.run)
+    if load := cost.load(schedule, gpu, exact=True):
+        yield from (p._replace(run=run) for run in sorted(_runs(load, gpu)) if run != p.run)
     for stages in {max(1, p.stages - 1), min(4, p.stages + 1)} - {p.stages}:
         other = Schedule(
             schedule.tile, p._replace(stages=stages), schedule.source_view, schedule.tiled_view
         )
-        if estimate := _estimate(other, target, exact=True):
+        if estimate := _estimate(other, gpu, exact=True):
             yield estimate.parameters
 
 
 def _estimate(
-    schedule: Schedule, target: Target, run: int = 0, exact: bool = False
+    schedule: Schedule, gpu: cost.Gpu, run: int = 0, exact: bool = False
 ) -> Estimate | None:
     """With the best run, unless one is given. None if the schedule does not fit."""
-    load = cost.load(schedule, target, exact) if schedule.fits else None
+    load = cost.load(schedule, gpu, exact) if schedule.fits else None
     if not load:
         return None
     time_us, run = min(
-        (cost.time_us(load, n, target), n) for n in ([run] if run else _runs(load, target))
+        (cost.time_us(load, n, gpu), n) for n in ([run] if run else _runs(load, gpu))
     )
     return Estimate(time_us, schedule, run, exact)
 
 
-def _runs(load: cost.Load, target: Target) -> set[int]:
+def _runs(load: cost.Load, gpu: cost.Gpu) -> set[int]:
     """The runs that matter are those that just fill the GPU once or a few times over."""
     schedule = load.schedule
     count, columns = schedule.box_count, schedule.channel_blocks * schedule.chunk_blocks
-    room = load.resident * target.sm_count
+    room = load.resident * gpu.sm_count
     runs = {ceil_div(count, max(1, waves * room // columns)) for waves in (1, 3)}
     return runs | {count if schedule.form.result == "w" else 1}
 
 
-def _varied(
-    pool: list[Estimate], target: Target, count: int, whole: bool = False
-) -> list[Estimate]:
+def _varied(pool: list[Estimate], gpu: cost.Gpu, count: int, whole: bool = False) -> list[Estimate]:
     """The best estimates, made exact on the way, with some variety among them."""
 
-    def traits(estimate: Estimate) -> list[object]:
-        p, tile = estimate.schedule.parameters, estimate.schedule.tile
-        size = round(log2(prod(estimate.schedule.box_size) * p.channels))
-        return [
-            tile.shape,
-            tile.shape,
-            ("vector", p.vector),
+    def traits(estimate: Estimate) -> set[object]:
+        p, size = estimate.schedule.parameters, prod(estimate.schedule.box_size)
+        tile = {p.shape, (p.tile_h, p.tile_w, "tile"), (p.vector, "vector")}
+        return {
+            *tile,
             (p.stages, p.buffered),
-            ("channels", p.channels),
-            size,
-        ]
+            (p.channels, "channels"),
+            round(log2(size * p.channels)),
+        }
 
     waiting = [
         (estimate, traits(estimate))
         for estimate in sorted(pool, key=lambda e: e.time_us)[: 16 * count]
     ]
-    seen: Counter[object] = Counter()
+    repeats = [0] * len(waiting)
     found: list[Estimate] = []
     while waiting and len(found) < count:
         scores = [
-            e.time_us * (1 + _REPEAT_PENALTY * sum(seen[t] for t in its)) for e, its in waiting
+            e.time_us * (1 + _REPEAT_PENALTY * n)
+            for (e, _), n in zip(waiting, repeats, strict=True)
         ]
-        estimate, its = waiting.pop(scores.index(min(scores)))
+        best = scores.index(min(scores))
+        (estimate, its), repeated = waiting.pop(best), repeats.pop(best)
         if estimate.exact:
             found.append(estimate)
-            seen.update(its)
-        elif exact := _estimate(estimate.schedule, target, estimate.run * whole, exact=True):
+            repeats = [n + len(its & other) for (_, other), n in zip(waiting, repeats, strict=True)]
+        elif exact := _estimate(estimate.schedule, gpu, estimate.run * whole, exact=True):
             waiting.append((exact, its))
+            repeats.append(repeated)
     return found
 
 
@@ -162,8 +160,8 @@ def _tiles(kind: type[Tile], form: Form) -> list[Tile]:
 class _Space:
     """The blocks that can be made of one tile, and what is known of them so far."""
 
-    def __init__(self, tile: Tile, target: Target) -> None:
-        self.tile, self.target, form = tile, target, tile.form
+    def __init__(self, tile: Tile, gpu: cost.Gpu) -> None:
+        self.tile, self.gpu, form = tile, gpu, tile.form
         self.views = [boxes.regular(form.views()[role], form.layout) for role in tile.roles]
         self.estimates: dict[Parameters, Estimate | None] = {}
         gradient, self.channels_last = form.result == "w", form.layout == "channels_last"
@@ -224,7 +222,7 @@ class _Space:
             1,
         )  # type: ignore[call-arg]
         if p not in self.estimates:
-            self.estimates[p] = _estimate(Schedule(tile, p, *self.views), self.target)
+            self.estimates[p] = _estimate(Schedule(tile, p, *self.views), self.gpu)
         estimate = self.estimates[p]
         return estimate.time_us if estimate else float("inf")
 

@@ -1,5 +1,5 @@
-// What all the kernels share: a tile of one tensor is held in registers, while the window sweeps the
-// rows of the source tensor under it.
+// What all the kernels share: a tile of one tensor is held in registers, while the window sweeps
+// the rows of the source tensor under it.
 //
 // Along each axis, position i of the tiled tensor meets tap t at the source's position
 //
@@ -9,7 +9,7 @@
 // at multiples of DOWN, so the compiler knows which taps land, and the others cost nothing.
 //
 // A chunk of the window is unrolled, and chunks are looped over. A block keeps to its channels and
-// takes every `splits`-th box of positions. geometry.py works out the constants.
+// takes every `splits`-th box of positions. schedule.py works out the constants.
 
 #include "box.cuh"
 
@@ -17,7 +17,8 @@ using Source = BOX(T, SOURCE);
 
 INLINE constexpr int floor_div(int a, int b) { return (a - (a < 0 ? b - 1 : 0)) / b; }
 
-template <int AXIS> struct Sweep {
+template <int AXIS>
+struct Sweep {
   static constexpr int A = AXIS - DEPTH;
   static constexpr int SIZE = SOURCE_SIZE[AXIS], TILE = TILES[A], UNROLL = UNROLLS[A];
   static constexpr int UP = UPS[A], DOWN = DOWNS[A], DILATION = DILATIONS[A], OFFSET = OFFSETS[A];
@@ -61,14 +62,16 @@ template <int AXIS> struct Sweep {
 
   INLINE bool inside(int source) const {
     const int shift = source * SPACING;
-    return (LEAST + shift >= 0 || first >= -shift) && (GREATEST + shift < SIZE || first < SIZE - shift);
+    return (LEAST + shift >= 0 || first >= -shift) &&
+           (GREATEST + shift < SIZE || first < SIZE - shift);
   }
 
   // Where the tile starts that is the `spot`-th of its box.
   INLINE static int origin(uint32 spot) {
     // Positions on which the same taps land come together, so that a warp does not diverge.
     constexpr uint32 ALIKE = SPOTS[A + 1] / DOWN;
-    if constexpr (ROLLED && DOWN > 1 && SPOTS[A + 1] % DOWN == 0) return spot % ALIKE * DOWN + spot / ALIKE;
+    if constexpr (ROLLED && DOWN > 1 && SPOTS[A + 1] % DOWN == 0)
+      return spot % ALIKE * DOWN + spot / ALIKE;
     return SPOTS[A + 1] <= SPACING ? spot : spot / SPACING * (TILE * SPACING) + spot % SPACING;
   }
 
@@ -93,7 +96,8 @@ struct Chunk {
 
   INLINE static Chunk of(uint32 index) {
     const uint32 rows = index / Width::CHUNKS;
-    return {Depth::CHUNKS > 1 ? rows / Height::CHUNKS : 0, rows % Height::CHUNKS, index % Width::CHUNKS};
+    return {Depth::CHUNKS > 1 ? rows / Height::CHUNKS : 0, rows % Height::CHUNKS,
+            index % Width::CHUNKS};
   }
 };
 
@@ -107,8 +111,13 @@ struct Seat {
     const int first_channel = blockIdx.x % CHANNEL_BLOCKS * BLOCK_CHANNELS;
     const int lane = (CHANNELS_LAST ? index : index / SLOTS) % LANES;
     const int slot = (CHANNELS_LAST ? index / LANES : index) % SLOTS;
-    return {first_channel, lane, first_channel + lane * VECTOR, slot, int(index / (LANES * SLOTS)),
-            blockIdx.x / CHANNEL_BLOCKS, gridDim.x / CHANNEL_BLOCKS};
+    return {first_channel,
+            lane,
+            first_channel + lane * VECTOR,
+            slot,
+            int(index / (LANES * SLOTS)),
+            blockIdx.x / CHANNEL_BLOCKS,
+            gridDim.x / CHANNEL_BLOCKS};
   }
 
   INLINE bool has_channel() const { return CHANNELS % BLOCK_CHANNELS == 0 || channel < CHANNELS; }
@@ -141,7 +150,8 @@ INLINE void for_each_box(const Seat& seat, Fetch fetch, Prepare prepare, Work wo
   constexpr int RING = STAGES > 1 ? STAGES : 1, AHEAD = RING > 1 ? RING - 1 : 1;
   char* const stages = shared_memory<char>();
   const auto start = [&](uint32 box, int stage) {
-    if (box < COUNT) fetch(box, stages + stage * STAGE_BYTES);
+    if constexpr (STAGES > 0)
+      if (box < COUNT) fetch(box, stages + stage * STAGE_BYTES);
     commit_copies();
   };
   if constexpr (STAGES > 0)
@@ -175,8 +185,9 @@ INLINE bool find_tile(const Seat& seat, const Point& corner, uint32 index, Point
     spot[i] = rest % SPOTS[i];
     rest /= SPOTS[i];
   }
-  origin = {{corner.at[BATCH] + int(spot[0]), seat.channel, corner.at[DEPTH] + Depth::origin(spot[1]),
-             corner.at[HEIGHT] + Height::origin(spot[2]), corner.at[WIDTH] + Width::origin(spot[3])}};
+  origin = {{corner.at[BATCH] + int(spot[0]), seat.channel,
+             corner.at[DEPTH] + Depth::origin(spot[1]), corner.at[HEIGHT] + Height::origin(spot[2]),
+             corner.at[WIDTH] + Width::origin(spot[3])}};
   bool exists = index < BOX_SPOTS;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -193,10 +204,13 @@ struct Patch {
   Width columns;
 
   INLINE Patch(const Point& origin, const Chunk& chunk)
-      : plane(origin.at[DEPTH], chunk.depth), rows(origin.at[HEIGHT], chunk.row),
+      : plane(origin.at[DEPTH], chunk.depth),
+        rows(origin.at[HEIGHT], chunk.row),
         columns(origin.at[WIDTH], chunk.column) {}
 
-  INLINE bool lands() const { return plane.lands && plane.inside(0) && rows.lands && columns.lands; }
+  INLINE bool lands() const {
+    return plane.lands && plane.inside(0) && rows.lands && columns.lands;
+  }
 
   // The source's element under the first position's first tap. It may lie in the padding.
   INLINE Point first(int sample, int channel) const {
@@ -207,7 +221,8 @@ struct Patch {
 // Where a pair of channels has a tap in w, with taps counted as sweeps count them.
 INLINE Offset filter_offset(uint32 pair, int depth, int row, int column) {
   if constexpr (REVERSED)
-    depth = Depth::WINDOW - 1 - depth, row = Height::WINDOW - 1 - row, column = Width::WINDOW - 1 - column;
+    depth = Depth::WINDOW - 1 - depth, row = Height::WINDOW - 1 - row,
+    column = Width::WINDOW - 1 - column;
   return Offset(pair / X_PER_GROUP) * W_STRIDE[0] + Offset(pair % X_PER_GROUP) * W_STRIDE[1] +
          Offset(depth) * W_STRIDE[2] + Offset(row) * W_STRIDE[3] + Offset(column) * W_STRIDE[4];
 }

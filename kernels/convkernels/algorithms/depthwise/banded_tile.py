@@ -1,0 +1,131 @@
+"""Tiles on a warp's tensor cores: the shapes that they can have, and what they cost."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from convkernels.algorithms.depthwise import boxes
+from convkernels.algorithms.depthwise.sweep import Sweep, ceil_div
+from convkernels.algorithms.depthwise.tile import Pair, Shape, Tile, Work
+from convkernels.errors import Unavailable
+from convkernels.form import Form
+from convkernels.view import View
+
+
+@dataclass(frozen=True)
+class BandedTile(Tile):
+    """See banded_tile.cuh."""
+
+    kernels = "banded"
+    seat_threads, seat_tiles = 32, 16
+
+    @classmethod
+    def shapes(cls, form: Form) -> Iterator[list[Shape]]:
+        height, width = (Sweep.of(axis, form.result) for axis in form.axes[1:])
+        channels_last = form.layout == "channels_last"
+        octet = 4 if channels_last else 8
+        parts = (1, 2, 3, 4, 6, 8) if height.window > (6 if channels_last else 9) else (1,)
+        widest = min(width.size + octet - 1, octet * (7 if form.rank == 1 else 4))
+        columns = width.window if width.window <= 11 * octet else 7 * octet
+        yield [
+            Shape(vector, tile_h, tile_w, unroll_h, columns)
+            for vector in ((8, 4, 2) if channels_last else (1,))
+            for unroll_h in {ceil_div(height.window, count) for count in parts}
+            for tile_h in height.sides(unroll_h, 16)
+            for tile_w in range(octet, widest + 1, octet)
+        ]
+
+    def check(self) -> None:
+        super().check()
+        width = self.sweeps[2]
+        if (width.up, width.dilation) != (1, 1) or any(sweep.down > 1 for sweep in self.sweeps):
+            raise Unavailable(
+                "needs a dense window, and no stride along a row or in a data gradient"
+            )
+        if self.form.layout == "channels_last" and self.vector == 1:
+            raise Unavailable("needs channels in pairs")
+        if width.tile % self._octet or (width.chunks > 1 and width.unroll % 2):
+            raise Unavailable("needs tiles in whole octets, and chunks in pairs of columns")
+
+    @property
+    def _octet(self) -> int:
+        """Its columns."""
+        return 8 if self.vector == 1 else 4
+
+    @property
+    def _words(self) -> int:
+        return ceil_div(self.vector, 2)
+
+    @property
+    def _odd_start(self) -> int:
+        return self.sweeps[2].offset % 2 if self.vector == 1 else 0
+
+    @cached_property
+    def _strips(self) -> int:
+        return ceil_div(self._odd_start + self._octet - 1 + self.sweeps[2].unroll, 2 * self._octet)
+
+    @property
+    def products(self) -> int:
+        _, height, width = self.sweeps
+        # With the reads and moves around it, each costs the compiler as much as six FMAs.
+        return (
+            6 * height.tile * height.unroll * width.tile // self._octet * self._strips * self._words
+        )
+
+    @property
+    def filter_pitch(self) -> int:
+        row = (2 * self._strips + 1) * self._octet * self._words
+        return self.fans[0] * self.chunks * self.sweeps[1].unroll * row
+
+    def handing_in_bytes(self, threads: int) -> int:
+        warps, patch = threads // self.seat_threads, self._words * 8 * (16 * self._strips + 4)
+        return 4 * ((self.taps + self.vector) * (warps + 1) + warps * patch)
+
+    def row_registers(self) -> tuple[int, int, int]:
+        octets, strips = (
+            self.sweeps[2].tile // self._octet * self._words,
+            self._strips * self._words,
+        )
+        rest = 2 * (octets + 2 * strips) + 56
+        if self.form.result == "w":
+            return 2 * octets, 4 * strips, rest
+        return 4 * octets, 2 * strips, rest
+
+    def grains(self, source: View, tiled: View) -> Pair:
+        width = self.sweeps[2]
+        if self.vector > 1:
+            return 1, 1
+        return boxes.widest_access(source, width.source, 2), boxes.widest_access(
+            tiled, width.size, 2
+        )
+
+    def work(self, grains: Pair) -> Work:
+        _, height, width = self.sweeps
+        rows, octets, words = height.terms(), width.tile // self._octet, self._words
+        read_octets = ceil_div(width.span + self._odd_start, self._octet)
+        if width.periods == width.chunks == 1:
+            read_octets = min(read_octets, ceil_div(width.source, self._octet) + 1)
+        shares, tile_shares = 2 * len(set(rows)) * read_octets, 2 * height.tile * octets
+        reads, accesses = (
+            n * self._octet / 4 / grain
+            for n, grain in zip((shares, tile_shares), grains, strict=True)
+        )
+        products, steps = len(rows) * octets * self._strips * words, self.steps
+        copies = 2 * len(set(rows)) * min(read_octets, octets + 2 * self._strips - 2) * words
+        chunk, ending, bands, transposes = (1.5 + words / 2) * reads + 60, 0.0, 0, 0
+        if self.form.result == "w":
+            transposes = (shares + tile_shares) * words
+            chunk += (1 + words / 2) * accesses + copies + 60
+        else:
+            bands = 2 * height.unroll * self._strips
+            chunk += copies * min(2, words) + bands * words
+            ending = 100 + (2 + 2 * words) * accesses
+        return Work(
+            instructions=steps * (chunk + transposes) + ending,
+            source_reads=steps * reads,
+            tile_accesses=steps * accesses if transposes else accesses,
+            other_shared_cycles=steps * bands * ceil_div(words, 2),
+            code=chunk + transposes + products + ending,
+            products=steps * products,
+            transposes=steps * transposes,
+        )
