@@ -1,6 +1,8 @@
 import pytest
 
 from convkernels.variant import Variant
+from convtune.api import chooser
+from convtune.schemas import Wishes
 from tests.api.staging import made_up_target, stage
 from tests.servers import wait_for
 
@@ -218,3 +220,12 @@ def test_versions_and_devices(tmp_path):
             ("second", "2.0", 0),
             ("staged", "3.0", 0),
         ]
+
+
+def test_guesses_stop_when_their_time_is_up(staged, tuned, monkeypatch):
+    monkeypatch.setattr(chooser, "GUESSING_S", 0)
+    asked = chooser.Chooser(staged.store, [staged.platform], [], Wishes())
+    problems = [staged.problem(), staged.problem(), tuned]
+    first, second, third = asked.outcomes([(problem, False) for problem in problems])
+    assert (first.source, second.code, third.source) == ("heuristic", "busy", "measured")
+    assert asked.ran_out_of_time

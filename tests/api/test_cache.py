@@ -1,4 +1,6 @@
-from convtune.api.cache import AnswerCache
+import asyncio
+
+from convtune.api.cache import AnswerCache, Worked
 
 
 def test_the_least_recently_used_makes_room():
@@ -27,3 +29,23 @@ def test_an_answer_worked_out_across_a_change_is_not_kept():
     cache.forget(["a"])
     cache.put(b"question", b"stale", ["a"], epoch)
     assert cache.get(b"question") is None
+
+
+def test_equal_questions_share_their_work_unless_something_changed_between():
+    cache, calls = AnswerCache(100_000), []
+
+    async def work():
+        calls.append(body := b"%d" % cache.epoch)
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        return Worked(body, ["a"])
+
+    async def ask():
+        before = asyncio.gather(*(cache.answer(b"question", work) for _ in range(50)))
+        while not calls:
+            await asyncio.sleep(0)
+        cache.forget(["a"])
+        return await cache.answer(b"question", work), set(await before)
+
+    assert asyncio.run(ask()) == (b"1", {b"0"})
+    assert (calls, cache.get(b"question").body) == ([b"0", b"1"], b"1")

@@ -1,7 +1,8 @@
 """Answers of `/best` as finished bytes, and the layer that sends them without routing."""
 
+import asyncio
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -11,6 +12,12 @@ _ENTRY_BYTES, _FORM_BYTES = 400, 500
 
 Question = bytes | tuple[bytes, bytes]
 """The query of a GET, or the query of a POST with its body's hash."""
+
+
+class Worked(NamedTuple):
+    body: bytes
+    forms: Collection[str] | None
+    """The forms that the answer rests on, or None if it must not be kept."""
 
 
 class Cached(NamedTuple):
@@ -30,6 +37,7 @@ class AnswerCache:
         self._limit_bytes = limit_bytes
         self._entries: OrderedDict[Question, Cached] = OrderedDict()
         self._questions: dict[str, set[Question]] = {}
+        self._under_way: dict[tuple[Question, int], asyncio.Task[bytes]] = {}
 
     def get(self, question: Question) -> Cached | None:
         entry = self._entries.get(question)
@@ -37,6 +45,25 @@ class AnswerCache:
             self._entries.move_to_end(question)
             self.hits += 1
         return entry
+
+    async def answer(self, question: Question, work: Callable[[], Awaitable[Worked]]) -> bytes:
+        """All the ranks of a job ask the same thing at once, and share one piece of work."""
+        if entry := self.get(question):
+            return entry.body
+        epoch = self.epoch
+
+        async def keep() -> bytes:
+            try:
+                body, forms = await work()
+            finally:
+                del self._under_way[question, epoch]
+            if forms is not None:
+                self.put(question, body, forms, epoch)
+            return body
+
+        if (question, epoch) not in self._under_way:
+            self._under_way[question, epoch] = asyncio.create_task(keep())
+        return await asyncio.shield(self._under_way[question, epoch])
 
     def put(self, question: Question, body: bytes, forms: Collection[str], epoch: int) -> None:
         asked = question if isinstance(question, bytes) else b"".join(question)

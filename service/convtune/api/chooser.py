@@ -1,5 +1,6 @@
 """Feeds `choose` from the store: one caller's wishes, applied to any number of problems."""
 
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -17,10 +18,14 @@ from convkernels.result import Description, Result
 from convkernels.target import Target
 from convkernels.variant import Variant
 from convkernels.vocabulary import PLAIN_LAYOUTS
+from convtune.api.errors import Rejected
 from convtune.schemas import Answer, Wishes
 from convtune.store import Platform, Store, StoredBan, pick_platform
 
-Outcome = Answer | Refusal | InvalidProblem
+# A guess can take a family's cost model 0.3 s, and one request may ask for thousands.
+GUESSING_S = 20
+
+Outcome = Answer | Refusal | InvalidProblem | Rejected
 
 
 class Case(NamedTuple):
@@ -53,6 +58,8 @@ class Chooser:
         )
         self.forms: set[str] = set()
         """The forms that the outcomes so far rest on."""
+        self.ran_out_of_time = False
+        self._guessed_s = 0.0
 
     def answer(self, problem: Problem, *, any_layout: bool = False) -> Answer:
         [outcome] = self.outcomes([(problem, any_layout)])
@@ -148,6 +155,11 @@ class Chooser:
         batch = self._wishes.shared_batch
         if batch and not tuned:
             return Verdict(Refusal("no_algorithm", f"it is not tuned at batch {batch}"), False)
+        if not tuned and self._guessed_s > GUESSING_S:
+            self.ran_out_of_time = True
+            detail = f"the guesses before this one took {GUESSING_S} s: ask for it again"
+            return Verdict(Rejected(429, "busy", detail), False)
+        start = time.monotonic()
         broken = {r.algorithm for r in own if r.status in _BROKEN and r.runs_with(self.versions)}
         try:
             if batch or not tuned:
@@ -162,6 +174,8 @@ class Chooser:
             )
         except (Refusal, InvalidProblem) as error:
             return Verdict(error, tuned or pin is not None)
+        finally:
+            self._guessed_s += 0 if tuned else time.monotonic() - start
         basis = self._measured(results, choice.candidate.algorithm)
         time_us = basis.time_us if basis else None
         return Verdict(self._answer(case.problem, choice), tuned or pin is not None, time_us)

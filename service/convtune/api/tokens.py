@@ -29,11 +29,13 @@ class Tokens:
             for right, secret in given.items()
             if secret
         ]
+        if not all(token for token, _ in self._tokens):
+            raise ConvtuneError("a token cannot be blank")
         self._sessions = [(session_of(token).encode(), right) for token, right in self._tokens]
         self.required = bool(self._tokens)
 
     def right_of(self, secret: bytes, *, session: bool = False) -> Right | None:
         for known, right in self._sessions if session else self._tokens:
-            if secret and hmac.compare_digest(secret, known):
+            if hmac.compare_digest(secret, known):
                 return right
         return None

@@ -13,6 +13,7 @@ from convkernels.problem import Problem
 from convkernels.result import Result, Status
 from convtune import schemas
 from convtune.api import errors
+from convtune.api.cache import Worked
 from convtune.api.chooser import Chooser
 from convtune.api.openapi import PROBLEMS_BODY, takes
 from convtune.api.reading import (
@@ -38,11 +39,13 @@ async def best(request: Request) -> Response:
     service, query = Service.of(request), query_of(request)
     any_layout = take_any_layout(query)
     problem, wishes = problem_query(schemas.Wishes, query)
-    chooser = await service.chooser(wishes)
-    epoch = service.cache.epoch
-    answer = await to_thread.run_sync(lambda: chooser.answer(problem, any_layout=any_layout))
-    content = answer.model_dump_json().encode()
-    service.cache.put(request.scope["query_string"], content, chooser.forms, epoch)
+
+    async def work() -> Worked:
+        chooser = await service.chooser(wishes)
+        answer = await to_thread.run_sync(lambda: chooser.answer(problem, any_layout=any_layout))
+        return Worked(answer.model_dump_json().encode(), chooser.forms)
+
+    content = await service.cache.answer(request.scope["query_string"], work)
     return Response(content, media_type="application/json")
 
 
@@ -55,16 +58,17 @@ async def best_of_many(request: Request) -> Response:
     """For each problem, in order, what `GET /best` gives: an answer or an error."""
     service, query = Service.of(request), query_of(request)
     body = await read_body(request, service.settings.max_body_bytes)
-    question = request.scope["query_string"], sha256(body).digest()
-    if cached := service.cache.get(question):
-        return Response(cached.body, media_type="application/json")
     any_layout = take_any_layout(query)
     defaults = Defaults.parse({name: query.pop(name) for name in _DEFAULTS if name in query})
-    chooser = await service.chooser(validated(schemas.Wishes, query))
-    epoch = service.cache.epoch
-    content = await to_thread.run_sync(_answers, chooser, body, defaults, any_layout)
-    service.cache.put(question, content, chooser.forms, epoch)
-    return Response(content, media_type="application/json")
+    wishes = validated(schemas.Wishes, query)
+
+    async def work() -> Worked:
+        chooser = await service.chooser(wishes)
+        content = await to_thread.run_sync(_answers, chooser, body, defaults, any_layout)
+        return Worked(content, None if chooser.ran_out_of_time else chooser.forms)
+
+    question = request.scope["query_string"], sha256(body).digest()
+    return Response(await service.cache.answer(question, work), media_type="application/json")
 
 
 _DEFAULTS = tuple(Defaults.model_fields)
