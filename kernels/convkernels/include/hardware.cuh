@@ -23,9 +23,11 @@ template <int NUMBER, int COUNT> INLINE void barrier() {
 }
 
 // Starts a copy of 4, 8 or 16 aligned bytes. If not `valid`, it reads nothing and writes zeros.
-template <int BYTES> INLINE void copy_async(void* shared, const void* global, bool valid = true) {
+// Past L1, 16-byte copies share a request to L2 only if their targets are neighbours too.
+template <int BYTES, bool THROUGH_L1 = BYTES < 16>
+INLINE void copy_async(void* shared, const void* global, bool valid = true) {
   const uint32 target = shared_address(shared), bytes = valid ? BYTES : 0;
-  if constexpr (BYTES == 16)
+  if constexpr (!THROUGH_L1)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :: "r"(target), "l"(global), "r"(bytes) : "memory");
   else

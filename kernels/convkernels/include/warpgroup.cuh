@@ -1,4 +1,4 @@
-// Hopper's own instructions, which four neighbouring warps issue together. Only for sm_90.
+// Instructions of sm_90 alone. Most are issued by four neighbouring warps together: a warpgroup.
 
 #include "hardware.cuh"
 
@@ -9,6 +9,29 @@ INLINE uint32 matrix_start(uint32 shared_address) { return shared_address >> 4 &
 // numbers count 16 bytes.
 INLINE uint64 matrix_descriptor(uint32 start, uint32 down, uint32 across) {
   return uint64(across) << 32 | (start + (down << 16));
+}
+
+// A TURNED matrix in panels `across` apart, each with contiguous rows of 16 * PANEL bytes. The
+// 16 bytes that would be at place p, counted from a multiple of 1024 bytes, are at `swizzled(p)`.
+template <int PANEL> INLINE uint64 panel_descriptor(uint32 start, uint32 across) {
+  if constexpr (PANEL == 1) return matrix_descriptor(start, 8, across);
+  constexpr uint64 MODE = PANEL == 8 ? 1 : PANEL == 4 ? 2 : 3;
+  return MODE << 62 | matrix_descriptor(start, across, 8 * PANEL);
+}
+
+template <int PANEL> INLINE uint32 swizzled(uint32 place) { return place ^ place / 8 % PANEL; }
+
+// The inverse of `load_matrices`.
+template <bool TRANSPOSE, int N> INLINE void store_matrices(uint32 row, const uint32 (&m)[N]) {
+#define STORE_MATRICES(FORM)                                                                  \
+  if constexpr (N == 4)                                                                       \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 [%0], {%1, %2, %3, %4};"   \
+                 :: "r"(row), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");         \
+  else                                                                                        \
+    asm volatile("stmatrix.sync.aligned.m8n8.x2" FORM ".shared.b16 [%0], {%1, %2};"           \
+                 :: "r"(row), "r"(m[0]), "r"(m[1]) : "memory");
+  if constexpr (TRANSPOSE) { STORE_MATRICES(".trans") } else { STORE_MATRICES("") }
+#undef STORE_MATRICES
 }
 
 // Between writing shared memory and the barrier after which `start_mma` reads it.

@@ -1,30 +1,103 @@
 """A model of how long a tiling takes. It only ranks what the tuner goes on to measure."""
 
+from math import gcd
+from operator import add
 from typing import NamedTuple
 
 from convkernels.algorithms.implicit_gemm.geometry import ceil_div
-from convkernels.floor import LAUNCH_US
 from convkernels.target import Target
 
-_CYCLES_PER_US = 1700
+
+class Rates(NamedTuple):
+    """Cycles of one SM for each piece of Work, unless the name says otherwise."""
+
+    cycles_per_us: float = 1700
+    launch_us: float = 4.0
+    mma: float = 1.65
+    group_mma: float = 1.05
+    batch: float = 130
+    pipe: float = 1.0
+    lookup: float = 1.0
+    instruction: float = 0.31
+    copy_instructions: float = 32
+    alone: float = 4.0
+    """Between the instructions of one warp."""
+    l2_byte: float = 1 / 40
+    read: float = 2.0
+    write: float = 2.5
+    ragged: float = 6.0
+    trip: float = 1100
+    barrier: float = 80
+    drain_byte: float = 1 / 64
+    exposed_2: float = 0.35
+    exposed_3: float = 0.15
+    memory: float = 1.0
+    overlap: float = 4.0
+    memory_overlap: float = 4.0
+    second_launch_us: float = 3.0
+    second_byte_us: float = 1 / 2e6
+
+
+RATES = Rates()
 
 
 class Work(NamedTuple):
-    """What one block does for one tile."""
+    """What one block does for one tile. Instructions count by the warp."""
 
-    tensor_cycles: float = 0
-    pipe_cycles: float = 0
-    """Of the pipe that L1 and shared memory share."""
+    mmas: float = 0
+    group_mmas: float = 0
+    """Both in tiles of 16 by 8."""
+    batches: float = 0
+    """That each warpgroup waits for."""
+    pipe: float = 0
+    """Accesses of 128 bytes to shared memory."""
+    lookups: float = 0
+    """Of cache lines in L1, which shares that pipe."""
     instructions: float = 0
-    """Those of the workers, by the warp."""
-    load_instructions: float = 0
+    copies: float = 0
+    gathers: float = 0
+    """Instructions that load through registers."""
     l2_bytes: float = 0
-    waits: float = 0
-    """Round trips to device memory that nothing in the loading threads hides."""
+    reads: float = 0
+    writes: float = 0
+    """Requests to L2."""
+    written_bytes: float = 0
+    ragged: float = 0
+    """Sectors that are written only in part."""
+    items: float = 0
+    trips: float = 0
+    """To device memory and back, besides one for each item."""
     barriers: float = 0
 
     def plus(self, other: "Work") -> "Work":
-        return Work(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+        return Work(*map(add, self, other))
+
+    def times(self, count: float) -> "Work":
+        return Work(*(count * amount for amount in self))
+
+
+class Runs(NamedTuple):
+    """Contiguous pieces of a tensor. They start at sums of their length and the pitch, in bytes."""
+
+    number: float
+    length: int
+    pitch: int
+
+    @property
+    def sectors(self) -> float:
+        """The bytes of the sectors that they touch."""
+        return 32 * self._touched(32)
+
+    @property
+    def lines(self) -> float:
+        return self._touched(128)
+
+    @property
+    def ragged(self) -> float:
+        return 2 * self.number * (1 - gcd(self.length, self.pitch, 32) / 32)
+
+    def _touched(self, size: int) -> float:
+        return self.number * (self.length + size - gcd(self.length, self.pitch, size)) / size
 
 
 class Schedule(NamedTuple):
@@ -36,39 +109,56 @@ class Schedule(NamedTuple):
     """Blocks on an SM at once."""
     workers: int
     loaders: int
+    depth: int
 
 
-def tensor_cycles(tiles: float, columns: int, warpgroups: bool) -> float:
-    """For so many tiles of 16 by 8, each warp taking `columns` of them side by side."""
-    return tiles * (max(1.05, 5 / columns) if warpgroups else 1.65)
+class Demand(NamedTuple):
+    schedule: Schedule
+    tile: Work
+    once: Work
+    """What a block does besides its tiles."""
+    nbytes: float
+    """That cross the memory bus."""
+    second_bytes: float
+    """That a second kernel reads, if there is one."""
 
 
-def waits(depth: int, batches: int) -> float:
-    return max(batches, 1) - 1 + (1, 0.35, 0.15, 0.1)[depth - 1]
-
-
-def estimate_us(target: Target, plan: Schedule, tile: Work, once: Work, nbytes: float) -> float:
-    """`once` is what a block does besides its tiles; `nbytes` cross the memory bus."""
+def estimate_us(demand: Demand, target: Target, rates: Rates = RATES) -> float:
+    plan = demand.schedule
     rounds = ceil_div(plan.tiles, plan.walkers)
     waves = ceil_div(plan.teams * plan.walkers, target.sm_count * plan.resident)
-    cycles = waves * (rounds * _cycles(plan, tile) + _cycles(plan, once))
-    memory_us = nbytes / target.bandwidth_gbps / 1e3
-    return LAUNCH_US + _longest(cycles / _CYCLES_PER_US, memory_us)
+    tiles_us = waves * rounds * _cycles(plan, demand.tile, rates) / rates.cycles_per_us
+    once_us = waves * _cycles(plan, demand.once, rates) / rates.cycles_per_us
+    memory_us = rates.memory * demand.nbytes / target.bandwidth_gbps / 1e3
+    second_us = rates.second_launch_us + demand.second_bytes * rates.second_byte_us
+    main_us = once_us + _longest(rates.memory_overlap, tiles_us, memory_us)
+    return rates.launch_us + main_us + (second_us if demand.second_bytes else 0)
 
 
-def _cycles(plan: Schedule, work: Work) -> float:
+def _cycles(plan: Schedule, work: Work, rates: Rates) -> float:
     """Until each of an SM's blocks has done the work once."""
-    issue = (work.instructions + work.load_instructions) / 3.2
-    busy = _longest(work.tensor_cycles, work.pipe_cycles, issue, work.l2_bytes / 30)
-    # A warp on its own issues once in a few cycles, and an SM's quarters each have their own.
-    tensor = work.tensor_cycles * 4 * ceil_div(plan.workers, 4) / plan.workers
-    working = _longest(tensor, work.instructions * max(4 / plan.workers, 0.3))
-    loading = work.load_instructions * max(4 / (plan.loaders or plan.workers), 0.3)
-    loading += 1100 * work.waits
-    alone = _longest(working, loading) if plan.loaders else working + loading
-    return _longest(plan.resident * busy, alone + 80 * work.barriers)
+    tensor = work.mmas * rates.mma + work.group_mmas * rates.group_mma
+    loads = work.gathers + work.copies * rates.copy_instructions
+    reading = max(work.l2_bytes * rates.l2_byte, work.reads * rates.read)
+    busy = _longest(
+        rates.overlap,
+        tensor,
+        work.pipe * rates.pipe + work.lookups * rates.lookup,
+        (work.instructions + loads) * rates.instruction,
+        reading + work.writes * rates.write + work.ragged * rates.ragged,
+    )
+    # One block by itself. Each quarter of an SM has its own tensor core.
+    tensor *= 4 * ceil_div(plan.workers, 4) / plan.workers
+    working = max(tensor, work.batches * rates.batch) + work.written_bytes * rates.drain_byte
+    issuing = work.instructions * max(rates.alone / plan.workers, rates.instruction)
+    working = _longest(rates.overlap, working, issuing)
+    exposed = 1 if plan.depth == 1 else rates.exposed_2 if plan.depth == 2 else rates.exposed_3
+    loading = loads * max(rates.alone / (plan.loaders or plan.workers), rates.instruction)
+    loading += rates.trip * (work.trips + exposed * work.items)
+    alone = _longest(rates.overlap, working, loading) if plan.loaders else working + loading
+    return _longest(rates.overlap, plan.resident * busy, alone + work.barriers * rates.barrier)
 
 
-def _longest(*times: float) -> float:
+def _longest(power: float, *times: float) -> float:
     """A maximum that still counts the others a little, since nothing overlaps perfectly."""
-    return float(sum(time**4 for time in times) ** 0.25)
+    return float(sum([time**power for time in times]) ** (1 / power))

@@ -60,7 +60,9 @@ class Crew:
         rounds = ceil_div(tiles, max(1, self.target.sm_count * fill // teams))
         walkers = ceil_div(tiles, rounds)
         resident = min(resident, ceil_div(teams * walkers, self.target.sm_count))
-        return Schedule(teams, tiles, walkers, resident, self.workers // 32, self.loaders // 32)
+        return Schedule(
+            teams, tiles, walkers, resident, self.workers // 32, self.loaders // 32, self.depth
+        )
 
     def constants(self, schedule: Schedule) -> dict[str, Constant]:
         return {

@@ -13,7 +13,7 @@
 using Image = Patch<decltype(IMAGE)>;
 using Features = Patch<decltype(FEATURES)>;
 constexpr int BLOCK_GROUPS = Image::BLOCK_GROUPS, OCTET_UNITS = 8 / PER_UNIT;
-constexpr int OCTETS = Image::UNITS / OCTET_UNITS;
+constexpr int OCTETS = Image::UNITS / OCTET_UNITS, PANEL = Features::PANEL;
 constexpr int PIXELS = Image::EXTENT_N * Image::TILE_D * Image::TILE_H * Image::TILE_W;
 constexpr int WINDOW_D = WINDOW[0], WINDOW_H = WINDOW[1], WINDOW_W = WINDOW[2];
 constexpr int TAPS = WINDOW_D * WINDOW_H * WINDOW_W;
@@ -22,6 +22,8 @@ constexpr int TEAM = BLOCK_GROUPS * WARP_ROWS * WARP_COLUMNS, TEAMS = WORKERS / 
 
 // The bias gradient is one more tile of rows: ones times y.
 using Sums = float[ROW_TILES + BIAS_ROW][COLUMN_TILES][4];
+
+using Octets = int[ROW_TILES][2];
 
 // Where an octet lies from the start of a window, in units.
 INLINE int octet_place(int octet) {
@@ -48,30 +50,39 @@ INLINE void accumulate(Sums& sums, const uint32 (&a)[ROW_TILES][4],
   for (int j = 0; j < COLUMN_TILES; ++j) mma<Element>(sums[ROW_TILES - 1 + BIAS_ROW][j], ones, b[j]);
 }
 
-// Adds 16 pixels, from `first` on. `octets` are the places of each row tile's two octets.
+// The rows of 16 pixels, from `first` on. `octets` are the places of each row tile's two octets.
+INLINE void read_rows(uint32 (&a)[ROW_TILES][4], const Unit* image, const Octets& octets, int first) {
+  const int lane = threadIdx.x % 32;
+  const uint32 window = shared_address(image) + 16 * Image::window(first + lane / 16 * 8 + lane % 8);
+#pragma unroll
+  for (int i = 0; i < ROW_TILES; ++i) load_matrices<true>(a[i], window + 16 * octets[i][0]);
+}
+
+// Adds a warp's next BATCH steps of 16 pixels. Only warpgroups take more than one at a time.
 template <class Tile>
-INLINE void multiply(Tile& sums, const Unit* image, const Unit* features,
-                     const int (&octets)[ROW_TILES][2], int first, bool bias) {
+INLINE void multiply(Tile& sums, const Unit* image, const Unit* features, const Octets& octets,
+                     int first, bool bias) {
   const int lane = threadIdx.x % 32;
   uint32 a[ROW_TILES][4], b[COLUMN_TILES][2];
-  if constexpr (sizeof(Element) == 2) {
-    if constexpr (!WARPGROUPS)
-      read_columns<true>(b, shared_address(features) + 16 * (first + lane % 16) * Features::PIXEL_PITCH,
-                         Features::UNIT_PITCH);
-    const uint32 window = shared_address(image) + 16 * Image::window(first + lane / 16 * 8 + lane % 8);
+  if constexpr (WARPGROUPS) {
+    uint32 rows[BATCH][ROW_TILES][4];
 #pragma unroll
-    for (int i = 0; i < ROW_TILES; ++i) load_matrices<true>(a[i], window + 16 * octets[i][0]);
-    if constexpr (WARPGROUPS) {
-      const uint64 descriptor = 
-          matrix_descriptor(matrix_start(shared_address(features)) + first, 8, Features::UNIT_PITCH);
-      open_mmas();
+    for (int step = 0; step < BATCH; ++step) read_rows(rows[step], image, octets, first + 16 * TEAMS * step);
+    open_mmas();
 #pragma unroll
-      for (int i = 0; i < ROW_TILES; ++i) start_mma<Element, true>(sums[i], a[i], descriptor);
-      close_mmas();
-      await_mmas<1>();
-    } else {
-      accumulate(sums, a, b, bias);
+    for (int step = 0; step < BATCH; ++step) {
+      const uint32 start = matrix_start(shared_address(features)) + (first + 16 * TEAMS * step) * PANEL;
+      const uint64 columns = panel_descriptor<PANEL>(start, Features::UNIT_PITCH);
+#pragma unroll
+      for (int i = 0; i < ROW_TILES; ++i) start_mma<Element, true>(sums[i], rows[step][i], columns);
     }
+    close_mmas();
+    await_mmas<1>();
+  } else if constexpr (sizeof(Element) == 2) {
+    const uint32 row = shared_address(features) + 16 * (first + lane % 16) * Features::PIXEL_PITCH;
+    read_columns<true>(b, row, Features::UNIT_PITCH);
+    read_rows(a, image, octets, first);
+    accumulate(sums, a, b, bias);
   } else {
     // ldmatrix cannot transpose 32-bit elements, so each lane reads its own.
     const int unit = lane / 16, word = lane / 4 % 4;
@@ -119,7 +130,8 @@ implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ 
   constexpr int CHUNKS = ceil_div(Image::CHANNELS * Image::FOLD, OCTETS * 8);
   constexpr int COLUMN_BLOCKS = ceil_div(Features::CHANNELS, BLOCK_COLUMNS);
   constexpr int GROUP_BLOCKS = ceil_div(Image::GROUPS, BLOCK_GROUPS);
-  Unit* const shared = shared_memory<Unit>();
+  Unit* shared = shared_memory<Unit>();
+  if constexpr (PANEL > 1) shared += -shared_address(shared) % 1024 / 16;
 
   // Blocks that read the same pixels are neighbours, so they meet in L2.
   Digits block{blockIdx.x};
@@ -133,14 +145,14 @@ implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ 
   const int team = TEAMS > 1 ? warp.rest : 0;
   const bool bias = BIAS_ROW && first_octet == 0 && chunk == 0;
 
-  int octets[ROW_TILES][2];
+  Octets octets;
 #pragma unroll
   for (int i = 0; i < ROW_TILES; ++i)
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       octets[i][half] = octet_place(first_octet + 2 * i + (sizeof(Element) == 2 ? lane / 8 % 2 : half)) +
                         group * Image::UNITS * Image::UNIT_PITCH;
-  const int columns_at = FEATURES_AT + (group * Features::UNITS + column / PER_UNIT) * Features::UNIT_PITCH;
+  const int columns_at = FEATURES_AT + (group * Features::UNITS + column / PER_UNIT) / PANEL * Features::UNIT_PITCH;
 
   const auto x_corner = [&](int item) {
     return corner_of(walker + item * walkers, first_group, chunk * Image::UNITS);
@@ -170,7 +182,7 @@ implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ 
         for (int start = 16 * team; start < PIXELS; start += 16 * TEAMS * UNROLL) {
           if constexpr (WARPGROUPS) pin(sums);
 #pragma unroll
-          for (int step = 0; step < UNROLL; ++step) {
+          for (int step = 0; step < UNROLL; step += BATCH) {
             const int first = start + 16 * TEAMS * step;
             if (PIXELS % (16 * TEAMS * UNROLL) == 0 || first < PIXELS)
               multiply(sums, stage, stage + columns_at, octets, first, bias);

@@ -1,10 +1,10 @@
 """The filter gradient: how filter.cu is laid out for a layer."""
 
-from math import prod
+from math import gcd, prod
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from convkernels.algorithms.implicit_gemm import cost
+from convkernels.algorithms.implicit_gemm.cost import Demand, Work
 from convkernels.algorithms.implicit_gemm.crew import Crew, has_warpgroups
 from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div
 from convkernels.algorithms.implicit_gemm.patch import Patch
@@ -16,7 +16,7 @@ from convkernels.view import View
 if TYPE_CHECKING:
     from convkernels.algorithms.implicit_gemm.filter_family import FilterLayer
 
-_FRAGMENT_UNITS = 32
+_FRAGMENT_UNITS, _SWIZZLE_UNITS = 32, 64
 
 
 class FilterKnobs(NamedTuple):
@@ -43,6 +43,7 @@ class FilterKnobs(NamedTuple):
     loaders: int
     """Further warps that only load."""
     warpgroups: int
+    route: int = 0
 
     @property
     def tile(self) -> Tile:
@@ -80,18 +81,36 @@ class FilterTiling:
         self.fused_bias = layer.fused_bias and not warpgroups
 
         each = 8 // image.per_unit
-        shared_out = knobs.tile, knobs.groups
-        loads = crew.movers, crew.in_flight if copies else crew.in_flight * 2 // 3
-        self.x = Patch(image, *shared_out, knobs.octets * each, *loads)
-        self.y = Patch(layer.features, *shared_out, self.columns // 8 * each, *loads, warpgroups)
-        self.features_at = ceil_div(self.x.size, 8) * 8
-        self.stage_units = self.features_at + ceil_div(self.y.size, 8) * 8
+        panel = gcd(knobs.columns, 8) if warpgroups else 0
+        self.x = Patch(image, knobs.tile, knobs.groups, knobs.octets * each, 0, knobs.route)
+        self.y = Patch(
+            layer.features, knobs.tile, knobs.groups, self.columns // 8 * each, panel, knobs.route
+        )
+        for patch in (self.x, self.y):
+            patch.hold(crew.movers, crew.in_flight if copies else crew.in_flight * 2 // 3)
+        grain = _SWIZZLE_UNITS if self.y.panel > 1 else 8
+        self.features_at = ceil_div(self.x.size, grain) * grain
+        self.stage_units = self.features_at + ceil_div(self.y.size, grain) * grain
+        self.steps = ceil_div(self.pixels, 16 * knobs.teams)
+        self.batch, self.unrolled = 1, min(self.steps, 4 if knobs.rows * knobs.columns <= 16 else 2)
+        if warpgroups:
+            self.unrolled = max(n for n in range(1, 9) if self.steps % n == 0)
+            self.batch = max(
+                n
+                for n in (1, 2, 3, 4)
+                if self.unrolled % n == 0 and (n == 1 or n * knobs.rows <= 4)
+            )
         row_units = self.warps * knobs.columns * _FRAGMENT_UNITS if knobs.teams > 1 else 1
         self.shared_units = max(self.crew.stages * self.stage_units, row_units)
         self.round = min(knobs.rows + 1, self.shared_units // row_units)
+        self.shared_units += _SWIZZLE_UNITS * (self.y.panel > 1)
 
         sums = 4 * (knobs.rows + self.fused_bias) * knobs.columns
-        operands = 9 * knobs.rows if warpgroups else knobs.rows * each + 4 * knobs.columns + 8
+        operands = (
+            (8 * self.batch + 1) * knobs.rows
+            if warpgroups
+            else knobs.rows * each + 4 * knobs.columns + 8
+        )
         held = self.x.registers + self.y.registers
         resident = crew.most_resident(sums + operands, held, True, self.shared_units)
         teams = ceil_div(image.taps * knobs.octets, 2 * knobs.warp_rows * knobs.rows) * chunks
@@ -100,39 +119,39 @@ class FilterTiling:
         tiles = prod(image.tile_counts(knobs.tile))
         self.schedule = crew.schedule(teams, tiles, resident, min(knobs.blocks, resident))
 
-    def estimate_us(self) -> float:
-        layer, walkers = self.layer, self.schedule.walkers
-        sum_us = 3 + 4 * walkers * layer.filter.size / 2e6 if walkers > 1 else 0
-        return sum_us + cost.estimate_us(layer.target, self.schedule, *self.work(), layer.nbytes)
+    def demand(self) -> Demand:
+        knobs, walkers = self.knobs, self.schedule.walkers
+        steps = self.steps * self.warps * 8 / self.image.per_unit
+        tiles = steps * knobs.rows * knobs.columns
+        rows = steps * 4 * knobs.rows * self.x.conflicts
+        if knobs.warpgroups:
+            sums = Work(
+                group_mmas=tiles * max(1, 5 / knobs.columns),
+                batches=self.steps / self.batch + self.steps / self.unrolled,
+                pipe=rows + tiles / 2,
+                instructions=rows + 10 * steps,
+            )
+        else:
+            pipe = rows + steps * 2 * knobs.columns
+            issued = tiles + 10 * steps + pipe * (3 if self.image.per_unit == 4 else 0.5)
+            sums = Work(mmas=tiles, pipe=pipe, instructions=issued)
+        item = Work(instructions=30 * self.warps, items=1, barriers=1 + (self.crew.stages == 1))
+        tile = sums.plus(item).plus(self.x.work()).plus(self.y.work())
 
-    def work(self) -> tuple[cost.Work, cost.Work]:
-        knobs, x, y = self.knobs, self.x, self.y
-        steps = ceil_div(self.pixels, 16 * knobs.teams) * self.warps * 8 / self.image.per_unit
-        mmas = steps * knobs.rows * knobs.columns
-        rows = steps * 4 * knobs.rows * x.conflicts
-        operands = rows + (mmas / 2 if knobs.warpgroups else steps * 2 * knobs.columns)
-        issued = mmas + operands * (3 if self.image.per_unit == 4 else 0.5)
-        tile = cost.Work(
-            cost.tensor_cycles(mmas, knobs.columns, bool(knobs.warpgroups)),
-            operands + x.pipe_cycles + y.pipe_cycles,
-            (rows if knobs.warpgroups else issued) + 10 * steps + 30 * self.warps,
-            x.instructions + y.instructions,
-            x.sector_bytes + y.sector_bytes,
-            cost.waits(self.crew.depth, max(x.batches, 1) + max(y.batches, 1) - 1),
-            1 + (self.crew.stages == 1),
-        )
         fragments = self.warps * knobs.rows * knobs.columns
-        written = fragments / knobs.teams
-        exchanged = 8 * fragments if knobs.teams > 1 else 0
-        return tile, cost.Work(
-            0,
-            exchanged + 16 * written,
-            exchanged + 40 * written,
-            0,
-            512 * written,
-            knobs.depth > 1,
-            2,
+        written, exchanged = fragments / knobs.teams, 8 * fragments * (knobs.teams > 1)
+        once = Work(
+            pipe=exchanged + 16 * written,
+            instructions=exchanged + 16 * written,
+            writes=written * (16 if walkers > 1 or self.layer.filter.strides[1] == 1 else 64),
+            written_bytes=512 * written,
+            trips=knobs.depth > 1,
+            barriers=2,
         )
+        partial_bytes = 4 * walkers * self.layer.filter.size * (walkers > 1)
+        if self.layer.form.bias and not self.fused_bias:
+            partial_bytes += self.layer.views[self.layer.form.bias_operand].nbytes
+        return Demand(self.schedule, tile, once, self.layer.nbytes, partial_bytes)
 
     def launch(self, program: Program) -> None:
         layer, walkers = self.layer, self.schedule.walkers
@@ -155,15 +174,9 @@ class FilterTiling:
         if not bias:
             bias_gradient(program, layer.form, layer.views)
 
-    def _unrolled(self, steps: int) -> int:
-        if self.knobs.warpgroups:
-            return max(count for count in range(1, 9) if steps % count == 0)
-        return min(steps, 4 if self.knobs.rows * self.knobs.columns <= 16 else 2)
-
     def _launch(self, program: Program, sums: View, biases: View | None, apart: int) -> None:
         layer, knobs, plan, reaches = self.layer, self.knobs, self.schedule, self.image.reaches
         views = self.image.view, layer.features.view, sums
-        steps = ceil_div(self.pixels, 16 * knobs.teams)
         constants: dict[str, Constant] = {
             "Element": layer.form.dtype,
             "Partial": sums.dtype,
@@ -181,7 +194,8 @@ class FilterTiling:
             "ROW_TILES": knobs.rows,
             "COLUMN_TILES": knobs.columns,
             "BIAS_ROW": int(biases is not None),
-            "UNROLL": self._unrolled(steps),
+            "BATCH": self.batch,
+            "UNROLL": self.unrolled,
             "ROUND": self.round,
             "STAGE_UNITS": self.stage_units,
             "FEATURES_AT": self.features_at,

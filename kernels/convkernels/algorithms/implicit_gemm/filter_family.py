@@ -32,7 +32,9 @@ class FilterLayer:
         self.merge = merged_groups(form)
         groups = form.groups // self.merge
         self.image = cache(lambda fold: Image.of(x, axes, groups, fold))
-        self.features = Image.of(y, tuple(Axis(axis.y, axis.y) for axis in axes), groups, 0)
+        self.features = Image.of(
+            y, tuple(Axis(axis.y, axis.y) for axis in axes), groups, 0, wraps=self.image(0).wrapped
+        )
         self.filter = (views["w"].flip(2, 3, 4) if form.flip else views["w"]).merge(2, 4)
         self.fused_bias = (form.bias, form.bias_operand) == ("channel", "y")
         self.fused_bias = self.fused_bias and views["grad_bias"].strides == (1,)

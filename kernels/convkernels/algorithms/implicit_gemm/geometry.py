@@ -65,12 +65,26 @@ class Image:
     fold: int = 1
     """Taps along the width that count as channels."""
     fold_gap: int = 0
+    wrapped: bool = False
+    """The samples count as one long row, so that tiles need not fit a small plane."""
 
     @classmethod
     def of(
-        cls, view: View, axes: tuple[Axis, ...], groups: int, fold: int, backward: bool = False
+        cls,
+        view: View,
+        axes: tuple[Axis, ...],
+        groups: int,
+        fold: int,
+        backward: bool = False,
+        wraps: bool = True,
     ) -> Self:
         depth, height, width = (Reach.of(axis, backward) for axis in axes)
+        pixels = view.shape[0] * axes[2].x
+        if not fold and axes == (Axis(), Axis(), Axis(axes[2].x, axes[2].x)) and wraps:
+            wrapped = view.shape[0] > 1 and pixels <= MAX_EXTENT
+            return cls(
+                view, (depth, height, Reach(pixels) if wrapped else width), groups, 1, 0, wrapped
+            )
         if not fold:
             return cls(view, (depth, height, width), groups)
         window = len(width.offsets)
@@ -112,7 +126,7 @@ class Image:
     @cached_property
     def grid(self) -> Tile:
         depth, height, width = (reach.positions for reach in self.reaches)
-        return self.view.shape[0], depth, height, width
+        return 1 if self.wrapped else self.view.shape[0], depth, height, width
 
     @cached_property
     def planar(self) -> bool:
@@ -130,6 +144,29 @@ class Image:
     def row_vector(self) -> int:
         """How many neighbours along the width one load can take."""
         return widest(self.view, 4) if self.fold == 1 and self.reaches[2].skip == 1 else 1
+
+    @cached_property
+    def fold_vector(self) -> int:
+        """How many elements of a folded row one load can take."""
+        view, skip = self.view, self.reaches[2].skip
+        if self.fold == 1 or abs(self.fold_gap) != 1:
+            return 1
+        if self.planar:
+            return widest(view, 4, skip)
+        if view.strides[4] != self.channels or self.groups > 1:
+            return 1
+        rows = view.permute(0, 2, 3, 4, 1).merge(3, 4)
+        return widest(rows, 3, skip * self.channels)
+
+    @cached_property
+    def loads(self) -> int:
+        """The loads that fetch a folded row, or else a unit, through registers."""
+        if self.fold == 1:
+            return self.per_unit
+        together = 1 if self.planar or self.fold_vector == 1 else self.channels
+        first = self.reaches[2].origin + min(0, self.fold_gap) * (self.fold - 1)
+        length = first * together % self.fold_vector + self.fold * together
+        return self.channels // together * ceil_div(length, self.fold_vector)
 
     @property
     def read_bytes(self) -> int:

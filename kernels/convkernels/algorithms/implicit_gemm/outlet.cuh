@@ -13,7 +13,7 @@ constexpr int OUT_W = Source::TILE_W * PHASES_W;
 constexpr int STAGED_PIXEL = PLANAR_RESULT ? 1 : STAGED_PITCH;
 constexpr int STAGED_COLUMN = PLANAR_RESULT ? STAGED_PITCH : 1;
 
-// Where a lane's first sum belongs.
+// Where a warp's first sum belongs.
 struct Outlet {
   Staged* staged;
   int pixel, column;   // within the block
@@ -21,39 +21,72 @@ struct Outlet {
   Epilogue epilogue;
 };
 
+template <int PHASE> INLINE int staged_place(int pixel, int column) {
+  if constexpr (PHASES_D * PHASES_H * PHASES_W > 1) {
+    Digits digits{uint32(pixel)};
+    const int w = digits.next<Source::TILE_W>() * PHASES_W + PHASE % PHASES_W;
+    const int h = digits.next<Source::TILE_H>() * PHASES_H + PHASE / PHASES_W % PHASES_H;
+    pixel = ((digits.rest * PHASES_D + PHASE / PHASES_W / PHASES_H) * OUT_H + h) * OUT_W + w;
+  }
+  return pixel * STAGED_PIXEL + column * STAGED_COLUMN;
+}
+
+// A lane's two neighbouring channels, of column tile `j`.
+INLINE Vector<Staged, 2> finish_pair(const Outlet& outlet, const Sum<Element>* sums, int j) {
+  const int group_start = min(outlet.group, Source::GROUPS - 1) * RESULT_CHANNELS;
+  Either<LATE_EPILOGUE, Sum<Element>, Real> values[2];
+#pragma unroll
+  for (int e = 0; e < 2; ++e) {
+    const int channel = outlet.channel + threadIdx.x % 4 * 2 + 8 * j + e;
+    if constexpr (LATE_EPILOGUE) values[e] = sums[e];
+    else values[e] = outlet.epilogue(sums[e], group_start + min(channel, RESULT_CHANNELS - 1), 0);
+  }
+  return narrow_all<Staged>(values);
+}
+
 template <int PHASE>
 INLINE void stage(const Outlet& outlet, const Sum<Element> (&sums)[ROW_TILES][COLUMN_TILES][4]) {
-  const auto& [staged, pixel, column, group, channel, epilogue] = outlet;
-  constexpr int PHASE_W = PHASE % PHASES_W, PHASE_H = PHASE / PHASES_W % PHASES_H;
-  constexpr int PHASE_D = PHASE / PHASES_W / PHASES_H;
-  const int group_start = min(group, Source::GROUPS - 1) * RESULT_CHANNELS;
+  constexpr bool OVERHANG = WARP_ROWS * ROW_TILES * 16 > PIXELS;
+  const int lane = threadIdx.x % 32;
 #pragma unroll
-  for (int row = 0; row < 2 * ROW_TILES; ++row) {
-    int place = pixel + 8 * row;
-    if (WARP_ROWS * ROW_TILES * 16 > PIXELS && place >= PIXELS) continue;
-    if constexpr (PHASES_D * PHASES_H * PHASES_W > 1) {
-      Digits digits{uint32(place)};
-      const int w = digits.next<Source::TILE_W>() * PHASES_W + PHASE_W;
-      const int h = digits.next<Source::TILE_H>() * PHASES_H + PHASE_H;
-      place = ((digits.rest * PHASES_D + PHASE_D) * OUT_H + h) * OUT_W + w;
-    }
+  for (int i = 0; i < ROW_TILES; ++i) {
+    const int pixel = outlet.pixel + 16 * i;
+    if constexpr (STORES_MATRICES) {
+      if (OVERHANG && pixel >= PIXELS) break;
+      const int place = PLANAR_RESULT
+          ? staged_place<PHASE>(pixel + (lane & 8), outlet.column + lane / 16 * 8 + lane % 8)
+          : staged_place<PHASE>(pixel + lane % 16, outlet.column + lane / 16 * 8);
+      const auto word = [&](int j, int half) {
+        const Vector<Staged, 2> pair = finish_pair(outlet, sums[i][j] + 2 * half, j);
+        uint32 bits;
+        memcpy(&bits, &pair, sizeof bits);
+        return bits;
+      };
 #pragma unroll
-    for (int j = 0; j < COLUMN_TILES; ++j) {
-      Either<LATE_EPILOGUE, Sum<Element>, Real> values[2];
-#pragma unroll
-      for (int e = 0; e < 2; ++e) {
-        const auto sum = sums[row / 2][j][row % 2 * 2 + e];
-        if constexpr (LATE_EPILOGUE) values[e] = sum;
-        else values[e] = epilogue(sum, group_start + min(channel + 8 * j + e, RESULT_CHANNELS - 1), 0);
+      for (int j = 0; j < COLUMN_TILES; j += 2) {
+        const uint32 row = shared_address(outlet.staged) + 2 * place + 16 * j * STAGED_COLUMN;
+        if (j + 1 == COLUMN_TILES) store_matrices<PLANAR_RESULT>(row, {word(j, 0), word(j, 1)});
+        else store_matrices<PLANAR_RESULT>(row, {word(j, 0), word(j, 1), word(j + 1, 0), word(j + 1, 1)});
       }
-      const Vector<Staged, 2> pair = narrow_all<Staged>(values);
-      Staged* target = staged + place * STAGED_PIXEL + (column + 8 * j) * STAGED_COLUMN;
-      if constexpr (PLANAR_RESULT) target[0] = pair.at[0], target[STAGED_COLUMN] = pair.at[1];
-      else *reinterpret_cast<Vector<Staged, 2>*>(target) = pair;
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int own = pixel + 8 * half + lane / 4;
+        if (OVERHANG && own >= PIXELS) break;
+        Staged* const first = outlet.staged + staged_place<PHASE>(own, outlet.column + lane % 4 * 2);
+#pragma unroll
+        for (int j = 0; j < COLUMN_TILES; ++j) {
+          const Vector<Staged, 2> pair = finish_pair(outlet, sums[i][j] + 2 * half, j);
+          Staged* const target = first + 8 * j * STAGED_COLUMN;
+          if constexpr (PLANAR_RESULT) target[0] = pair.at[0], target[STAGED_COLUMN] = pair.at[1];
+          else *reinterpret_cast<Vector<Staged, 2>*>(target) = pair;
+        }
+      }
     }
   }
 }
 
+// A thread works out a place once, and stores a vector there in each of DRAIN_RUN channels.
 INLINE void drain(Result* result, const Staged* staged, Corner corner, int first_channel,
                   const Epilogue& epilogue) {
   constexpr int SIZE_D = RESULT_SIZE[0], SIZE_H = RESULT_SIZE[1], SIZE_W = RESULT_SIZE[2];
@@ -61,44 +94,58 @@ INLINE void drain(Result* result, const Staged* staged, Corner corner, int first
   constexpr Offset STRIDE_D = RESULT_STRIDE[2], STRIDE_H = RESULT_STRIDE[3];
   constexpr Offset STRIDE_W = RESULT_STRIDE[4];
   constexpr int COLUMNS = BLOCK_COLUMNS < RESULT_CHANNELS ? BLOCK_COLUMNS : RESULT_CHANNELS;
-  constexpr int TASKS = Source::EXTENT_N * OUT_D * OUT_H * OUT_W * BLOCK_GROUPS * COLUMNS / RESULT_VECTOR;
-#pragma unroll 4
+  constexpr int PIXEL_VECTOR = PLANAR_RESULT ? RESULT_VECTOR : 1;
+  constexpr int TASK_COLUMNS = PLANAR_RESULT ? DRAIN_RUN : RESULT_VECTOR;
+  constexpr int TASKS = Source::EXTENT_N * OUT_D * OUT_H * OUT_W / PIXEL_VECTOR * BLOCK_GROUPS *
+                        COLUMNS / TASK_COLUMNS;
+  constexpr int UNROLL = DRAIN_RUN < 4 ? 4 / DRAIN_RUN : 1;
+  const auto within = [](int index, int size, int tile) { return size % tile == 0 || index < size; };
+#pragma unroll UNROLL
   for (int index = opaque(threadIdx.x); index < TASKS; index += WORKERS) {
     Digits digits{uint32(index)};
     int column, group, w, h, d;
     const auto take_pixel = [&] {
-      constexpr int VECTOR = PLANAR_RESULT ? RESULT_VECTOR : 1;
-      w = digits.next<OUT_W / VECTOR>() * VECTOR, h = digits.next<OUT_H>(), d = digits.next<OUT_D>();
+      w = digits.next<OUT_W / PIXEL_VECTOR>() * PIXEL_VECTOR;
+      h = digits.next<OUT_H>(), d = digits.next<OUT_D>();
     };
     const auto take_channel = [&] {
-      constexpr int VECTOR = PLANAR_RESULT ? 1 : RESULT_VECTOR;
-      column = digits.next<COLUMNS / VECTOR>() * VECTOR, group = digits.next<BLOCK_GROUPS>();
+      column = digits.next<COLUMNS / TASK_COLUMNS>() * TASK_COLUMNS;
+      group = digits.next<BLOCK_GROUPS>();
     };
     if constexpr (PLANAR_RESULT) take_pixel(), take_channel();
     else take_channel(), take_pixel();
     int n = Source::EXTENT_N > 1 ? digits.rest : 0;
-    const int place = (((n * OUT_D + d) * OUT_H + h) * OUT_W + w) * STAGED_PIXEL +
-                      (group * BLOCK_COLUMNS + column) * STAGED_COLUMN;
-    const auto values = *reinterpret_cast<const Vector<Staged, RESULT_VECTOR>*>(staged + place);
+    const Staged* from = staged + (((n * OUT_D + d) * OUT_H + h) * OUT_W + w) * STAGED_PIXEL +
+                         (group * BLOCK_COLUMNS + column) * STAGED_COLUMN;
 
     n += corner.n * Source::EXTENT_N, d += corner.d * OUT_D, h += corner.h * OUT_H;
     w += corner.w * OUT_W, group += corner.group, column += first_channel;
-    const auto within = [](int index, int size, int tile) { return size % tile == 0 || index < size; };
-    if (!(within(n, Source::BATCH, Source::EXTENT_N) && within(d, SIZE_D, OUT_D) &&
-          within(h, SIZE_H, OUT_H) && within(w, SIZE_W, OUT_W) &&
-          within(group, Source::GROUPS, BLOCK_GROUPS) && within(column, RESULT_CHANNELS, COLUMNS)))
+    if constexpr (Source::WRAPPED) n = uint32(w) / SIZE_W, w -= n * SIZE_W;
+    const bool inside = Source::WRAPPED ? n < Source::BATCH
+                                        : within(n, Source::BATCH, Source::EXTENT_N) && within(w, SIZE_W, OUT_W);
+    if (!(inside && within(d, SIZE_D, OUT_D) && within(h, SIZE_H, OUT_H) &&
+          within(group, Source::GROUPS, BLOCK_GROUPS)))
       continue;
     const int channel = group * RESULT_CHANNELS + column;
     const Offset offset = n * STRIDE_N + channel * STRIDE_C + d * STRIDE_D + h * STRIDE_H + w * STRIDE_W;
-    auto& target = *reinterpret_cast<Vector<Result, RESULT_VECTOR>*>(result + offset);
-    if constexpr (LATE_EPILOGUE) {
-      Real finished[RESULT_VECTOR];
+    Packed<Staged, RESULT_VECTOR> values[DRAIN_RUN];
 #pragma unroll
-      for (int e = 0; e < RESULT_VECTOR; ++e)
-        finished[e] = epilogue(values.at[e], channel + (PLANAR_RESULT ? 0 : e), offset + e);
-      target = narrow_all<Result>(finished);
-    } else {
-      target = reinterpret_cast<const Vector<Result, RESULT_VECTOR>&>(values);
+    for (int c = 0; c < DRAIN_RUN; ++c) values[c].load(from + c * STAGED_COLUMN);
+#pragma unroll
+    for (int c = 0; c < DRAIN_RUN; ++c) {
+      if (!within(column + c, RESULT_CHANNELS, COLUMNS)) continue;
+      Result* const target = result + offset + c * STRIDE_C;
+      if constexpr (LATE_EPILOGUE) {
+        Real finished[RESULT_VECTOR];
+#pragma unroll
+        for (int e = 0; e < RESULT_VECTOR; ++e)
+          finished[e] = epilogue(values[c][e], channel + (PLANAR_RESULT ? c : e), offset + c * STRIDE_C + e);
+        store_vector(target, narrow_all<Result>(finished));
+      } else {
+        Vector<Result, RESULT_VECTOR> finished;
+        memcpy(&finished, &values[c].words, sizeof finished);
+        store_vector(target, finished);
+      }
     }
   }
 }

@@ -28,6 +28,7 @@ template <class Numbers> struct Patch {
   static constexpr int BLOCK_GROUPS = at[27], UNITS = at[28], FOLD = at[29], FOLD_GAP = at[30];
   static constexpr int ROW = at[31], PIXEL_PITCH = at[32], UNIT_PITCH = at[33];
   static constexpr int COPY_BYTES = at[34], VECTOR = at[35], UNIT_LANES = at[36], HELD = at[37];
+  static constexpr int WRAPPED = at[38], PANEL = at[39], FOLD_VECTOR = at[40], ROUTE = at[41];
 
   static constexpr int ROWS = EXTENT_N * EXTENT_D * EXTENT_H, ALL_UNITS = BLOCK_GROUPS * UNITS;
   // Vectors are aligned in the tensor, so the first may start before the patch.
@@ -37,8 +38,16 @@ template <class Numbers> struct Patch {
   static constexpr int TASK_UNITS = FOLD > 1 ? UNITS : 1;
   static constexpr int TASKS = ROWS * VECTORS * ALL_UNITS / TASK_UNITS * PIECES;
 
+  // A folded row is read as LINES runs of memory, each of LINE_LOADS vectors: a line for each
+  // channel, or one for all where they are interleaved.
+  static constexpr int INTERLEAVED = FOLD_VECTOR > 1 && STRIDE_C == 1 ? CHANNELS : 1;
+  static constexpr int LINES = CHANNELS / INTERLEAVED;
+  static constexpr int BACK = FOLD_VECTOR > 1 && FOLD_GAP < 0 ? FOLD - 1 : 0;
+  static constexpr int LINE_LEAD = ((ORIGIN_W - BACK) * INTERLEAVED % FOLD_VECTOR + FOLD_VECTOR) % FOLD_VECTOR;
+  static constexpr int LINE_LOADS = ceil_div(LINE_LEAD + FOLD * INTERLEAVED, FOLD_VECTOR);
+
   // HELD tasks a thread.
-  struct Fetched { Run<VECTOR> runs[HELD][TASK_UNITS * PER_UNIT]; };
+  struct Fetched { Run<VECTOR * FOLD_VECTOR> runs[HELD][FOLD > 1 ? LINES * LINE_LOADS : PER_UNIT]; };
 
   // Where the window of the tile's `pixel`th pixel starts, in units.
   static INLINE int window(int pixel) {
@@ -58,7 +67,7 @@ template <class Numbers> struct Patch {
         const bool valid = source.valid && uint32(source.w) < WIDTH && channel < CHANNELS;
         char* target = reinterpret_cast<char*>(shared + task.place(task.w));
         const Element* from = valid ? tensor + (source.offset + channel) : tensor;
-        copy_async<COPY_BYTES>(target + task.piece * COPY_BYTES, from, valid);
+        copy_async<COPY_BYTES, COPY_BYTES < 16 || ROUTE>(target + task.piece * COPY_BYTES, from, valid);
       }
     }
   }
@@ -70,14 +79,17 @@ template <class Numbers> struct Patch {
         const int index = first + i * MOVERS + mover();
         const Source source(Task(index), corner);
         const Element* from = tensor + (source.offset + source.channel * STRIDE_C);
+        const bool wanted = index < TASKS && source.valid;
+        if constexpr (FOLD > 1) {
+          fetch_row(fetched.runs[i], from, source.w, wanted);
+        } else {
 #pragma unroll
-        for (int e = 0; e < TASK_UNITS * PER_UNIT; ++e) {
-          const int tap = FOLD > 1 ? e / CHANNELS : 0, c = FOLD > 1 ? e % CHANNELS : e;
-          // Units are whole where the channels fill them, and then one test serves all elements.
-          const int probe = source.channel + (CHANNELS % PER_UNIT ? c : 0);
-          const bool valid = index < TASKS && source.valid && tap < FOLD && probe < CHANNELS &&
-                             uint32(source.w + tap * FOLD_GAP) < WIDTH;
-          fetched.runs[i][e].read(from + (c * STRIDE_C + tap * FOLD_GAP * STRIDE_W), valid);
+          for (int c = 0; c < PER_UNIT; ++c) {
+            // Units are whole where the channels fill them, and then one test serves all elements.
+            const int probe = source.channel + (CHANNELS % PER_UNIT ? c : 0);
+            const bool valid = wanted && uint32(source.w) < WIDTH && probe < CHANNELS;
+            fetched.runs[i][c].read(from + c * STRIDE_C, valid);
+          }
         }
       }
     }
@@ -116,7 +128,8 @@ template <class Numbers> struct Patch {
     // Columns are dealt out by their remainder, so that a strided tap reads neighbours.
     INLINE int place(uint32 column) const {
       const int dealt = column % STEP_W * (ROW / STEP_W) + column / STEP_W;
-      return (row * ROW + dealt) * PIXEL_PITCH + unit * UNIT_PITCH;
+      const int pixel = (row * ROW + dealt) * PIXEL_PITCH;
+      return swizzled<PANEL>(pixel + uint32(unit) / PANEL * UNIT_PITCH + uint32(unit) % PANEL);
     }
   };
 
@@ -129,28 +142,52 @@ template <class Numbers> struct Patch {
       Digits digits{uint32(task.row)};
       const int h = (corner.h * TILE_H * STEP_H + digits.next<EXTENT_H>()) * SKIP_H + ORIGIN_H;
       const int d = (corner.d * TILE_D * STEP_D + digits.next<EXTENT_D>()) * SKIP_D + ORIGIN_D;
-      const int n = corner.n * EXTENT_N + (EXTENT_N > 1 ? digits.rest : 0);
+      int n = corner.n * EXTENT_N + (EXTENT_N > 1 ? digits.rest : 0);
       const int group = corner.group + (BLOCK_GROUPS > 1 ? uint32(task.unit) / UNITS : 0);
       w = (corner.w * TILE_W * STEP_W + task.w) * SKIP_W + ORIGIN_W;
+      if constexpr (WRAPPED) n = uint32(w) / WIDTH, w -= n * WIDTH;
       channel = FOLD > 1 ? 0 : (corner.unit + uint32(task.unit) % UNITS) * PER_UNIT;
-      valid = uint32(h) < HEIGHT && uint32(d) < DEPTH && (BATCH % EXTENT_N == 0 || n < BATCH) &&
+      valid = uint32(h) < HEIGHT && uint32(d) < DEPTH && 
+              ((!WRAPPED && BATCH % EXTENT_N == 0) || n < BATCH) &&
               (GROUPS % BLOCK_GROUPS == 0 || group < GROUPS);
       offset = n * STRIDE_N + d * STRIDE_D + h * STRIDE_H + w * STRIDE_W +
                Offset(group) * CHANNELS * STRIDE_C;
     }
   };
 
+  template <class Runs> static INLINE void fetch_row(Runs& runs, const Element* from, int w, bool wanted) {
+#pragma unroll
+    for (int i = 0; i < LINES * LINE_LOADS; ++i) {
+      const int load = i % LINE_LOADS, first = load * FOLD_VECTOR - LINE_LEAD - BACK * INTERLEAVED;
+      // No vector crosses the end of a row, so its first element's pixel speaks for all.
+      const int pixel = FOLD_VECTOR == 1 ? load * FOLD_GAP
+                                         : (first - (first < 0 ? INTERLEAVED - 1 : 0)) / INTERLEAVED;
+      const Offset along = FOLD_VECTOR == 1 ? pixel * STRIDE_W : first;
+      runs[i].read(from + (i / LINE_LOADS * STRIDE_C + along), wanted && uint32(w + pixel) < WIDTH);
+    }
+  }
+
+  template <class Runs> static INLINE Held folded(const Runs& runs, int element) {
+    const int tap = element / CHANNELS, c = element % CHANNELS;
+    const int place = LINE_LEAD + (BACK ? BACK - tap : tap) * INTERLEAVED + c % INTERLEAVED;
+    if (tap >= FOLD) return {};
+    return element_of(runs[c / INTERLEAVED * LINE_LOADS + place / FOLD_VECTOR], place % FOLD_VECTOR);
+  }
+
   static INLINE void store(Unit* shared, const Fetched& fetched, int first) {
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
       const Task task(first + i * MOVERS + mover());
+      const auto& runs = fetched.runs[i];
 #pragma unroll
-      for (int v = 0; v < VECTOR; ++v) {
+      for (int k = 0; k < VECTOR * TASK_UNITS; ++k) {
+        const int v = k % VECTOR, unit = k / VECTOR;
         const bool inside = VECTORS * VECTOR == EXTENT_W || uint32(task.w + v) < EXTENT_W;
-#pragma unroll
-        for (int u = 0; u < TASK_UNITS; ++u)
-          if (task.index < TASKS && inside)
-            shared[task.place(task.w + v) + u * UNIT_PITCH] = pack(fetched.runs[i] + u * PER_UNIT, v);
+        if (task.index < TASKS && inside)
+          shared[task.place(task.w + v) + unit * UNIT_PITCH] = pack([&](int e) {
+            if constexpr (FOLD > 1) return folded(runs, unit * PER_UNIT + e);
+            else return element_of(runs[e], v);
+          });
       }
     }
   }

@@ -2,6 +2,7 @@
 
 from math import gcd, prod
 
+from convkernels.algorithms.implicit_gemm.cost import Runs, Work
 from convkernels.algorithms.implicit_gemm.geometry import (
     UNIT_BYTES,
     Image,
@@ -10,31 +11,24 @@ from convkernels.algorithms.implicit_gemm.geometry import (
     tiles_of,
 )
 
-_SECTOR_BYTES = 32
 _MAX_VECTOR = 4
 
 
 class Patch:
     def __init__(
-        self,
-        image: Image,
-        tile: Tile,
-        groups: int,
-        units: int,
-        threads: int,
-        registers: int,
-        dense: bool = False,
+        self, image: Image, tile: Tile, groups: int, units: int, panel: int = 0, route: int = 0
     ) -> None:
-        """Of `groups` groups, `units` units each. Loads in flight may take `registers`.
+        """Of `groups` groups, `units` units each.
 
-        If `dense`, one unit of neighbouring pixels is contiguous, as a warpgroup needs it.
+        With a `panel`, a warpgroup reads it by descriptor, and may take so many units as one.
         """
         self.image, self.tile, self.groups, self.units = image, tile, groups, units
+        self.route = route
         depth, height, width = image.reaches
         self.extents = tile[0], depth.extent(tile[1]), height.extent(tile[2]), width.extent(tile[3])
         self.rows = self.extents[0] * self.extents[1] * self.extents[2]
         self.row = ceil_div(self.extents[3], width.step) * width.step
-        every = groups * units
+        every, pixels = groups * units, self.rows * self.row
 
         self.vector, self.unit_lanes = 1, every
         if image.fold > 1:
@@ -43,9 +37,14 @@ class Patch:
             advance = tile[3] * width.step if tile[3] < width.positions else 0
             self.vector = gcd(image.row_vector, _MAX_VECTOR, advance)
             self.unit_lanes = every if every == 3 and self.vector > 2 else gcd(every, self.vector)
-        # ldmatrix reads one unit of eight neighbouring pixels: the same bank must not come twice.
-        pixels = self.rows * self.row
-        if not dense and (every % 2 or (image.copy_bytes and every >= 8)):
+
+        # ldmatrix reads one unit of eight neighbouring pixels: no bank may come twice. That takes
+        # an odd pitch, a swizzle, or a plane for each unit, which cp.async fills at half speed.
+        self.panel = panel if image.copy_bytes and panel else 1
+        if self.panel > 1:
+            self.pixel_pitch, self.unit_pitch = self.panel, pixels * self.panel
+            self.size = every * pixels
+        elif not panel and (every % 2 or (image.copy_bytes and (route != 1 or every >= 8))):
             self.pixel_pitch, self.unit_pitch = every | 1, 1
             self.size = pixels * self.pixel_pitch
         else:
@@ -55,17 +54,19 @@ class Patch:
 
         vectors = ceil_div(width.origin % self.vector + self.extents[3], self.vector)
         self.tasks = self.rows * vectors * (groups if image.fold > 1 else every)
-        self.loads = image.channels * image.fold if image.fold > 1 else image.per_unit
-        """Instructions that read device memory, for one task."""
-        self.held = self.batches = self.registers = 0
-        if image.copy_bytes:
-            self.tasks, self.loads = self.tasks * UNIT_BYTES // image.copy_bytes, 1
-        else:
-            each = self.loads * ceil_div(self.vector * image.view.item_bytes, 4)
+        self.tasks *= UNIT_BYTES // (image.copy_bytes or UNIT_BYTES)
+        self.held = self.batches = 1
+        self.registers = 0
+
+    def hold(self, threads: int, registers: int) -> None:
+        """Have each thread keep as many loads in flight as so many registers take."""
+        image = self.image
+        if not image.copy_bytes:
+            words = ceil_div(self.vector * image.fold_vector * image.view.item_bytes, 4)
             rounds = ceil_div(self.tasks, threads)
-            self.batches = ceil_div(rounds, max(1, registers // each))
+            self.batches = ceil_div(rounds, max(1, registers // (image.loads * words)))
             self.held = ceil_div(rounds, self.batches)
-            self.registers = self.held * each
+            self.registers = self.held * image.loads * words
 
     def place(self, d: int, h: int, w: int, unit: int) -> int:
         """Where a unit lies from the start of a window."""
@@ -87,55 +88,61 @@ class Patch:
             *(reach.origin for reach in image.reaches),
             *(self.groups, self.units, image.fold, image.fold_gap),
             *(self.row, self.pixel_pitch, self.unit_pitch),
-            *(image.copy_bytes, self.vector, self.unit_lanes, max(self.held, 1)),
+            *(image.copy_bytes, self.vector, self.unit_lanes, self.held),
+            *(image.wrapped, self.panel, image.fold_vector, self.route),
         )
 
     @property
     def conflicts(self) -> float:
         """The mean passes of an ldmatrix: eight pixels that span two rows may meet in a bank."""
-        width = self.tile[3]
-        if width % 8 == 0 or (self.row * self.image.reaches[1].step - width) % 8 == 0:
+        width, pitch = self.tile[3], self.row * self.image.reaches[1].step
+        if width % 8 == 0 or (pitch - width) % 8 == 0:
             return 1.0
         return 1 + min(1.0, (8 - gcd(width, 8)) / width)
 
-    @property
-    def sector_bytes(self) -> float:
-        """What it draws from L2."""
-        image, (samples, depth, height, width) = self.image, self.extents
-        _, _, full_depth, full_height, full_width = image.view.shape
-        rows = samples * min(depth, full_depth) * min(height, full_height)
-        reach = min(width * image.reaches[2].skip + image.fold - 1, full_width)
-        channels = self.groups * min(self.units * image.per_unit, image.channels)
-        item = image.view.item_bytes
-        if image.planar:
-            if reach == full_width:
-                return rows * channels * (reach * item + _SECTOR_BYTES / 2 / height)
-            return rows * channels * in_sectors(reach * item, image.reaches[2].origin * item)
-        if channels == image.view.shape[1]:
-            return rows * in_sectors(reach * channels * item // _unread(image), 0)
-        pixels = rows * (reach if image.fold > 1 else min(width, full_width))
-        if self.units < image.units:
-            return pixels * self.groups * in_sectors(channels // self.groups * item, 0)
-        return pixels * in_sectors(channels * item, image.view.shape[1] * item)
-
-    @property
-    def pipe_cycles(self) -> float:
-        """Of the pipe that L1 and shared memory share."""
-        image = self.image
+    def work(self) -> Work:
+        """Of loading it once."""
+        image, runs, warp_tasks = self.image, self._runs(), self.tasks / 32
         if image.copy_bytes:
-            return self.tasks / 4
+            scattered = self.unit_pitch > 1 and self.panel == 1 and not self.route
+            lines = self.tasks if scattered else runs.lines
+            return Work(pipe=8 * warp_tasks, copies=warp_tasks, l2_bytes=runs.sectors, reads=lines)
         apart = image.view.strides[4] * image.reaches[2].skip * image.view.item_bytes
         if image.planar:
             lines = max(1.5 * self.unit_lanes, 32 / max(self.extents[3], 8), apart / 4)
         else:
             lines = 1 + min(apart if image.fold > 1 else UNIT_BYTES, 128) / 4
-        stores = self.rows * self.row * self.groups * self.units / 8
-        return self.tasks / 32 * self.loads * lines + stores
+        return Work(
+            pipe=self.rows * self.row * self.groups * self.units / 8,
+            lookups=warp_tasks * image.loads * lines,
+            gathers=warp_tasks * (40 + image.loads * (2 + self.vector * image.fold_vector)),
+            l2_bytes=runs.sectors,
+            reads=runs.lines,
+            trips=self.batches - 1,
+        )
 
-    @property
-    def instructions(self) -> float:
-        each = 32 if self.image.copy_bytes else 45 + self.loads * (2.5 + self.vector)
-        return self.tasks / 32 * each
+    def _runs(self) -> Runs:
+        """The contiguous pieces that it reads."""
+        image, (samples, depth, height, width) = self.image, self.extents
+        _, all_channels, full_depth, full_height, full_width = image.view.shape
+        height, skip = min(height, full_height), image.reaches[2].skip
+        rows, item = samples * min(depth, full_depth) * height, image.view.item_bytes
+        reach = (width - 1) * skip + image.fold
+        if image.wrapped:
+            rows *= max(1, width / full_width)
+        reach = min(reach, full_width)
+        channels = min(self.units * image.per_unit, image.channels)
+        if image.planar:
+            count, pitch = rows * channels * self.groups, full_width * item
+            if reach == full_width and image.reaches[1].skip == 1:
+                return Runs(count / height, pitch * height, pitch * full_height)
+            return Runs(count, reach * item, gcd(pitch, image.reaches[2].origin * item))
+        if channels * self.groups == all_channels and (skip == 1 or image.fold > 1):
+            return Runs(rows, reach * all_channels * item, all_channels * item)
+        pixels = rows * (reach if image.fold > 1 else min(width, full_width))
+        if channels < image.channels:
+            return Runs(pixels * self.groups, channels * item, image.channels * item)
+        return Runs(pixels, channels * self.groups * item, all_channels * item)
 
 
 def best_tiles(image: Image, capacity: int, multiple: int = 1) -> list[Tile]:
@@ -143,21 +150,16 @@ def best_tiles(image: Image, capacity: int, multiple: int = 1) -> list[Tile]:
     units = min(image.units, 4)
 
     def waste(tile: Tile) -> float:
-        patch = Patch(image, tile, 1, units, 256, 48)
+        patch = Patch(image, tile, 1, units)
+        load = patch.work()
         rows = capacity if multiple == 1 else prod(tile) + capacity / 8
-        products = rows * units * image.taps * patch.conflicts / 6
-        moves = patch.sector_bytes / 24 + patch.instructions / 8
-        return prod(image.tile_counts(tile)) * (products + moves + rows * units / 2)
+        products = rows * units * (image.taps * patch.conflicts / 6 + 0.3)
+        moves = load.l2_bytes / 32 + 2 * load.reads + 4 * load.copies + load.gathers / 8
+        # What is not read through the window has the tile's own rows.
+        if image.planar and tile[3] < image.grid[3]:
+            moves += 16 * units * prod(tile[:3])
+        return prod(image.tile_counts(tile)) * (products + moves)
 
-    filling = [tile for tile in set(tiles_of(image, capacity, multiple))]
-    largest = max(map(prod, filling), default=0)
-    return sorted(sorted(tile for tile in filling if 2 * prod(tile) > largest), key=waste)
-
-
-def in_sectors(run_bytes: int, pitch_bytes: int) -> float:
-    """The mean bytes moved for a run whose start is a multiple of both sizes' common divisor."""
-    return run_bytes + _SECTOR_BYTES - gcd(run_bytes, pitch_bytes, _SECTOR_BYTES)
-
-
-def _unread(image: Image) -> int:
-    return image.reaches[2].skip if image.fold == 1 else 1
+    tiles = sorted(set(tiles_of(image, capacity, multiple)))
+    largest = max(map(prod, tiles), default=0)
+    return sorted((tile for tile in tiles if 2 * prod(tile) > largest), key=waste)

@@ -14,10 +14,10 @@ from convkernels.algorithms.implicit_gemm.geometry import (
     column_splits,
     evenly,
     flatten,
-    is_planar,
     merged_groups,
     widest,
 )
+from convkernels.algorithms.implicit_gemm.outlet import Result
 from convkernels.algorithms.implicit_gemm.patch import best_tiles
 from convkernels.algorithms.implicit_gemm.pixels import PixelKnobs, PixelTiling
 from convkernels.algorithms.implicit_gemm.search import TILE_PARAMETERS, TiledAlgorithm, folds
@@ -34,13 +34,9 @@ class PixelLayer:
         self.form, self.views, self.target = form, views, target
         backward = form.result == "x"
         axes, x, y = flatten(form, views["x"], views["y"])
-        source, self.result = (y, x) if backward else (x, y)
+        source, result = (y, x) if backward else (x, y)
         self.merge = merged_groups(form)
         groups = form.groups // self.merge
-        self.channels = self.result.shape[1] // groups
-        self.planar = is_planar(self.result)
-        late = form.residual or form.bias == "full"
-        self.staged_bytes = 4 if late else self.result.item_bytes
         self.image = cache(lambda fold: Image.of(source, axes, groups, fold, backward))
 
         weights = views["w"].flip(2, 3, 4) if form.flip else views["w"]
@@ -48,16 +44,16 @@ class PixelLayer:
         self.filter = weights.permute(0, 2, 1, 3) if backward else weights
         """By group, result channel, summed channel and tap."""
         image = self.image(0)
+        self.result = Result(form, result, image, target)
         self.weights_fit = widest(self.filter, 2) == image.per_unit
 
         taps = Counter(product(*(reach.lands for reach in image.reaches)))
-        self.phases = prod(reach.phases for reach in image.reaches)
         self.live_phases = len(taps)
         window = axes[2].window
         self.phase_taps = {window: [n // window for n in taps.values()], 1: list(taps.values())}
-        self.nbytes = self.result.nbytes + weights.nbytes + image.read_bytes
+        self.nbytes = result.nbytes + weights.nbytes + image.read_bytes
         self._tiles = cache(lambda fold, capacity: best_tiles(self.image(fold), capacity))
-        self._columns = column_splits(self.channels)
+        self._columns = column_splits(self.result.channels)
 
     def tiling(self, knobs: PixelKnobs) -> PixelTiling:
         if knobs.fold and self.merge > 1:
@@ -70,7 +66,7 @@ class PixelLayer:
             groups = 1 if image.planar else min(image.groups, ceil_div(6, image.units), 4)
             chunked = {image.units} if fold else {image.units, min(image.units, 4), 1}
             narrow = [split for split in self._columns if split[1] <= 8]
-            relaid = 1 if self.weights_fit else 3
+            relaid = 1 if fold or self.merge > 1 else 3
             for (across, columns), units in product((*narrow[:2], narrow[-1]), chunked):
                 rows = max(1, 8 // (groups * across))
                 for row_tiles, weights in product((1, 2, 4), (0, relaid)):
@@ -79,9 +75,9 @@ class PixelLayer:
                         *tile, rows, across, columns, groups, units, 2, weights, fold, 0, 0
                     )
             yield PixelKnobs(*self._tiles(fold, 16)[0], 1, 1, 1, 1, min(chunked), 1, 1, fold, 0, 0)
-            if not has_warpgroups(self.form, self.target) or self.channels < 24:
+            if not has_warpgroups(self.form, self.target) or self.result.channels < 24:
                 continue
-            columns = evenly(ceil_div(self.channels, 8), 16)
+            columns = evenly(ceil_div(self.result.channels, 8), 16)
             chunked = {image.units} if fold else {min(image.units, most) for most in (2, 4, 8)}
             for row_tiles, units, weights in product((1, 2, 4), chunked, (0, relaid)):
                 tile = self._tiles(fold, 128 * row_tiles)[0]
@@ -113,7 +109,7 @@ class PixelLayer:
         for chunks in {ceil_div(image.units, most) for most in (2, 4, 8, 16, 32, 64)}:
             yield knobs._replace(units=ceil_div(image.units, chunks))
         yield from (knobs._replace(depth=d) for d in range(1, 5 if image.copy_bytes else 3))
-        yield from (knobs._replace(weights=w) for w in range(2 if self.weights_fit else 4))
+        yield from (knobs._replace(weights=w) for w in range(4))
         yield from (knobs._replace(loaders=loaders) for loaders in (0, 4, 8))
         yield knobs._replace(warpgroups=1 - knobs.warpgroups)
 

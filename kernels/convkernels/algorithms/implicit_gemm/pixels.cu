@@ -15,6 +15,7 @@ using Source = Patch<decltype(SOURCE)>;
 constexpr int BLOCK_GROUPS = Source::BLOCK_GROUPS, UNITS = Source::UNITS;
 constexpr int PIXELS = Source::EXTENT_N * Source::TILE_D * Source::TILE_H * Source::TILE_W;
 constexpr int BLOCK_COLUMNS = WARP_COLUMNS * COLUMN_TILES * 8;
+constexpr int COLUMN_BLOCKS = ceil_div(RESULT_CHANNELS, BLOCK_COLUMNS);
 
 #include "outlet.cuh"
 #include "weights.cuh"
@@ -41,42 +42,59 @@ template <int STEP> INLINE void read_pixels(uint32 (&a)[4], const Operands& lane
   round_operand(a);
 }
 
-template <int STEP, bool LAST, class Tile> INLINE void multiply(Tile& sums, const Operands& lane) {
-  constexpr int FIRST = WEIGHT_PLACES[2 * STEP], SECOND = WEIGHT_PLACES[2 * STEP + 1];
-  constexpr int APART = SECOND >= 0 ? SECOND - FIRST : 0;
-  uint32 a[ROW_TILES][4];
-  if constexpr (WARPGROUPS) {
+// Where a step's weights start, and how far on their second unit lies.
+template <int STEP> constexpr int WEIGHTS_OF = WEIGHT_PLACES[2 * STEP];
+template <int STEP> constexpr int APART = WEIGHT_PLACES[2 * STEP + 1] < 0
+                                              ? 0 : WEIGHT_PLACES[2 * STEP + 1] - WEIGHTS_OF<STEP>;
+
+template <int STEP> INLINE void multiply(Sums& sums, const Operands& lane) {
+  uint32 a[4], b[COLUMN_TILES][2];
+  const uint32 row = lane.weights + lane.weight_half * 16 * APART<STEP> + 16 * WEIGHTS_OF<STEP>;
+  read_columns<false>(b, row, 8 * COLUMN_PITCH);
 #pragma unroll
-    for (int i = 0; i < ROW_TILES; ++i) read_pixels<STEP>(a[i], lane, i);
-    const uint64 b = matrix_descriptor(lane.weights + FIRST, APART, 8);
-    open_mmas();
+  for (auto& column : b) {
+    if (APART<STEP> == 0) column[1] = 0;
+    round_operand(column);
+  }
 #pragma unroll
-    for (int i = 0; i < ROW_TILES; ++i) start_mma<Element, false>(sums[i], a[i], b);
-    close_mmas();
-    await_mmas<LAST ? 0 : 1>();
-  } else {
-    uint32 b[COLUMN_TILES][2];
-    read_columns<false>(b, lane.weights + lane.weight_half * 16 * APART + 16 * FIRST, 8 * COLUMN_PITCH);
+  for (int i = 0; i < ROW_TILES; ++i) {
+    read_pixels<STEP>(a, lane, i);
 #pragma unroll
-    for (auto& column : b) {
-      if (SECOND < 0) column[1] = 0;
-      round_operand(column);
-    }
-#pragma unroll
-    for (int i = 0; i < ROW_TILES; ++i) {
-      read_pixels<STEP>(a[i], lane, i);
-#pragma unroll
-      for (int j = 0; j < COLUMN_TILES; ++j) mma<Element>(sums[i][j], a[i], b[j]);
-    }
+    for (int j = 0; j < COLUMN_TILES; ++j) mma<Element>(sums[i][j], a, b[j]);
   }
 }
 
+// A warpgroup reads the pixels of a whole batch of steps, and then starts them all.
+using Batch = uint32[ROW_TILES][4];
+
+template <int STEP, int END> INLINE void read_batch(Batch* a, const Operands& lane) {
+#pragma unroll
+  for (int i = 0; i < ROW_TILES; ++i) read_pixels<STEP>(a[0][i], lane, i);
+  if constexpr (STEP + 1 < END) read_batch<STEP + 1, END>(a + 1, lane);
+}
+
+template <int STEP, int END, class Tile>
+INLINE void start_batch(Tile& sums, const Batch* a, const Operands& lane) {
+  const uint64 b = matrix_descriptor(lane.weights + WEIGHTS_OF<STEP>, APART<STEP>, 8);
+#pragma unroll
+  for (int i = 0; i < ROW_TILES; ++i) start_mma<Element, false>(sums[i], a[0][i], b);
+  if constexpr (STEP + 1 < END) start_batch<STEP + 1, END>(sums, a + 1, lane);
+}
+
 template <int FIRST, int END, bool LAST> INLINE void multiply_all(Sums& sums, const Operands& lane) {
-  if constexpr (END - FIRST > 1) {
-    multiply_all<FIRST, (FIRST + END) / 2, false>(sums, lane);
-    multiply_all<(FIRST + END) / 2, END, LAST>(sums, lane);
+  if constexpr (END - FIRST > BATCH) {
+    constexpr int MIDDLE = FIRST + ceil_div(END - FIRST, BATCH) / 2 * BATCH;
+    multiply_all<FIRST, MIDDLE, false>(sums, lane);
+    multiply_all<MIDDLE, END, LAST>(sums, lane);
+  } else if constexpr (END > FIRST && WARPGROUPS) {
+    Batch a[BATCH];
+    read_batch<FIRST, END>(a, lane);
+    open_mmas();
+    start_batch<FIRST, END>(sums, a, lane);
+    close_mmas();
+    await_mmas<LAST ? 0 : 1>();
   } else if constexpr (END > FIRST) {
-    multiply<FIRST, LAST>(sums, lane);
+    multiply<FIRST>(sums, lane);
   }
 }
 
@@ -115,7 +133,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ filter,
               Result* __restrict__ result, const int tiles, const int walkers, EPILOGUE_PARAMETERS) {
   constexpr int GROUP_BLOCKS = ceil_div(Source::GROUPS, BLOCK_GROUPS);
-  constexpr int COLUMN_BLOCKS = ceil_div(RESULT_CHANNELS, BLOCK_COLUMNS);
   const Epilogue epilogue{bias, residual, scales};
   Unit* const shared = shared_memory<Unit>();
 
@@ -139,10 +156,7 @@ implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ fi
     return corner_of(first_tile + item / CHUNKS * walkers, first_group, item % CHUNKS * UNITS);
   };
   const auto keep_weights = [&] {
-#pragma unroll 1
-    for (int chunk = 0; chunk < CHUNKS; ++chunk)
-      load_weights<WORKERS>(shared + WEIGHTS_AT + chunk * WEIGHT_UNITS, filter, threadIdx.x,
-                            first_group, first_channel, chunk * UNITS);
+    load_weights<WORKERS>(shared + WEIGHTS_AT, filter, threadIdx.x, {first_group, first_channel, 0});
   };
   // Copies go first, to be waited for with the first patch. Gathers wait, so they go after it.
   if (!STREAM && COPY_WEIGHTS && threadIdx.x < WORKERS) keep_weights();
@@ -159,8 +173,8 @@ implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ fi
       [&](uint32 item, Unit* stage) {
         Source::copy(stage, source, corner(item));
         if constexpr (STREAM)
-          load_weights<MOVERS>(stage + WEIGHTS_AT, filter, mover(), first_group, first_channel,
-                               item % CHUNKS * UNITS);
+          load_weights<MOVERS>(stage + WEIGHTS_AT, filter, mover(),
+                               {first_group, first_channel, int(item % CHUNKS)});
       },
       [&](int item) { Source::fetch(fetched, source, corner(item)); },
       [&](int item, Unit* stage) { Source::deposit(stage, fetched, source, corner(item)); },
@@ -172,10 +186,10 @@ implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ fi
 #pragma unroll
         for (int i = 0; i < ROW_TILES; ++i) operands.pixels[i] = shared_address(patch) + 16 * windows[i];
         auto* staged = reinterpret_cast<Staged*>(IN_PLACE ? patch : shared + STAGED_AT);
-        const Outlet outlet{staged, opaque(pixel + lane / 4), weight_row + lane % 4 * 2, first_group + group,
-                            first_channel + column + lane % 4 * 2, epilogue};
+        const Outlet outlet{staged, opaque(pixel), weight_row, first_group + group,
+                            first_channel + column, epilogue};
         sum_phases(sums, operands, outlet);
-        if (item % CHUNKS < CHUNKS - 1) return;
+        if (item % CHUNKS != CHUNKS - 1) return;
         if constexpr (IN_PLACE) sync_workers();
         if constexpr (!LEAVE_EARLY) stage_phases(outlet, sums);
         sync_workers();

@@ -5,23 +5,21 @@ from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from convkernels.algorithms.implicit_gemm import cost
+from convkernels.algorithms.implicit_gemm.cost import Demand, Work
 from convkernels.algorithms.implicit_gemm.crew import Crew, has_warpgroups
-from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div, widest
-from convkernels.algorithms.implicit_gemm.patch import Patch, in_sectors
+from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div
+from convkernels.algorithms.implicit_gemm.outlet import Outlet
+from convkernels.algorithms.implicit_gemm.patch import Patch
+from convkernels.algorithms.implicit_gemm.weights import GATHER_REGISTERS, Share, Weights
 from convkernels.errors import Unavailable
 from convkernels.program import Constant, Kernel, Program
-from convkernels.steps.copy import copy
 from convkernels.steps.epilogue import epilogue_arguments, epilogue_constants
-from convkernels.steps.move import Bound
-from convkernels.view import View
 
 if TYPE_CHECKING:
     from convkernels.algorithms.implicit_gemm.pixel_family import PixelLayer
 
 # About so many unrolled instructions compile in half a second.
 _UNROLLED = 600
-_GATHER_REGISTERS = 54
 
 
 class PixelKnobs(NamedTuple):
@@ -42,11 +40,12 @@ class PixelKnobs(NamedTuple):
     depth: int
     """How many tiles or chunks are in flight or in use."""
     weights: int
-    """Bit 0: they travel with each chunk. Bit 1: a first kernel makes them fit for cp.async."""
+    """Bit 0: they travel with each chunk. Bit 1: a first kernel lays them out for the blocks."""
     fold: int
     loaders: int
     """Further warps that only load."""
     warpgroups: int
+    route: int = 0
 
     @property
     def tile(self) -> Tile:
@@ -57,48 +56,42 @@ class PixelTiling:
     def __init__(self, layer: "PixelLayer", knobs: PixelKnobs) -> None:
         self.layer, self.knobs = layer, knobs
         self.image = image = layer.image(knobs.fold)
-        self.warps = knobs.warp_rows * knobs.warp_columns * knobs.groups
-        self.pixels = prod(knobs.tile)
-        self.row_tiles = ceil_div(self.pixels, 16 * knobs.warp_rows)
-        self.columns = 8 * knobs.warp_columns * knobs.columns
-        self.chunks = ceil_div(image.units, knobs.units)
-        self.stream, self.relay = bool(knobs.weights & 1), bool(knobs.weights & 2)
-        self.relay &= not layer.weights_fit
-        self.repeats, self.steps = self._roll(layer.phase_taps[image.fold])
+        warpgroups, columns = bool(knobs.warpgroups), 8 * knobs.warp_columns * knobs.columns
         if knobs.groups > image.groups or knobs.units > image.units:
             raise Unavailable("the block is larger than the layer")
-        if knobs.warpgroups and (
-            knobs.warp_rows % 4 or not has_warpgroups(layer.form, layer.target)
-        ):
+        if warpgroups and (knobs.warp_rows % 4 or not has_warpgroups(layer.form, layer.target)):
             raise Unavailable("needs Hopper, 16-bit floats and whole warpgroups")
-        if image.fold > 1 and (self.chunks > 1 or self.relay):
+        if image.fold > 1 and knobs.units < image.units:
             raise Unavailable("a folded window is summed at once")
-        if self.relay and layer.merge > 1:
-            raise Unavailable("merged groups keep their layout")
-        self.copies_weights = self.relay or (layer.weights_fit and image.fold == 1)
-        copies, warpgroups = image.copy_bytes > 0, bool(knobs.warpgroups)
+        self.warps = knobs.warp_rows * knobs.warp_columns * knobs.groups
+        self.row_tiles = ceil_div(prod(knobs.tile), 16 * knobs.warp_rows)
+        self.batch = max(1, 4 // self.row_tiles) if warpgroups else 1
+        self.repeats, self.steps = self._roll(layer.phase_taps[image.fold])
+        copies = image.copy_bytes > 0
         self.crew = crew = Crew(
             layer.target, self.warps, knobs.loaders, knobs.depth, copies, warpgroups
         )
-        self.patch = Patch(
-            image, knobs.tile, knobs.groups, knobs.units, crew.movers, crew.in_flight
+        self.patch = Patch(image, knobs.tile, knobs.groups, knobs.units, 0, knobs.route)
+        self.patch.hold(crew.movers, crew.in_flight)
+        share = Share(knobs.groups, columns, knobs.units)
+        self.weights = Weights(
+            layer.filter, image, share, knobs.weights, warpgroups, layer.weights_fit
         )
+        self.outlet = Outlet(layer.result, knobs.tile, knobs.groups, columns, crew.workers)
         self._allot_shared_memory()
 
+        chunked, held = self.weights.chunks > 1, self.patch.registers
         sums = 4 * self.row_tiles * knobs.columns
-        if self.chunks > 1 or self.staged_at < 0:
-            sums *= layer.live_phases
-        operands = 10 * self.row_tiles if warpgroups else 2 * (self.row_tiles + knobs.columns) + 12
-        held = self.patch.registers
-        if not self.copies_weights:
-            held += _GATHER_REGISTERS * self.stream
-            operands = max(operands, _GATHER_REGISTERS - sums)
-        at_once = knobs.depth > 1 or self.chunks > 1
-        resident = crew.most_resident(sums + operands, held, at_once, self.shared_units)
-        teams = ceil_div(image.groups, knobs.groups) * ceil_div(layer.channels, self.columns)
-        self.schedule = crew.schedule(
-            teams, prod(image.tile_counts(knobs.tile)), resident, resident
-        )
+        sums *= layer.live_phases if chunked or self.staged_at < 0 else 1
+        operands = 8 * self.row_tiles * self.batch if warpgroups else 2 * knobs.columns + 12
+        working = sums + operands + 2 * self.row_tiles
+        if not self.weights.copied:
+            held += GATHER_REGISTERS * self.weights.stream
+            working = max(working, GATHER_REGISTERS)
+        resident = crew.most_resident(working, held, knobs.depth > 1 or chunked, self.shared_units)
+        teams = ceil_div(image.groups, knobs.groups) * ceil_div(layer.result.channels, columns)
+        tiles = prod(image.tile_counts(knobs.tile))
+        self.schedule = crew.schedule(teams, tiles, resident, resident)
 
     def _roll(self, phase_taps: list[int]) -> tuple[int, int]:
         """How often a loop repeats the unrolled steps, and how many steps that makes in all."""
@@ -114,120 +107,68 @@ class PixelTiling:
 
     def _allot_shared_memory(self) -> None:
         """Stages first, then weights that stay, then the tile of results. All in units."""
-        layer, knobs = self.layer, self.knobs
-        columns, summed = knobs.groups * self.columns, self.image.taps * knobs.units
-        if knobs.warpgroups:
-            pitch = columns + (knobs.warpgroups == 1)
-            self.column_pitch, self.weight_pitch, self.weight_units = 1, pitch, summed * pitch
-        else:
-            self.column_pitch, self.weight_pitch = summed | 1, 1
-            self.weight_units = columns * self.column_pitch
-        self.weight_units = ceil_div(self.weight_units, 8) * 8
-        # Fragments are staged eight pixels by four pairs of channels at a time. An odd pitch, in
-        # units of what that covers of a row, spreads them over all banks.
-        lines, length = self.pixels * layer.phases, knobs.groups * self.columns
-        if layer.planar:
-            lines, length = length, lines
-        grain = UNIT_BYTES // layer.staged_bytes
-        grain = grain if layer.planar else max(grain, 8)
-        self.staged_pitch = (ceil_div(length, grain) | 1) * grain
-        staged = lines * self.staged_pitch * layer.staged_bytes // UNIT_BYTES
-
+        stages, weights, staged = self.crew.stages, self.weights, self.outlet.size
         patch = ceil_div(self.patch.size, 8) * 8
-        stage = patch + self.stream * self.weight_units
-        in_place = self.crew.stages * max(stage, staged) < self.crew.stages * stage + staged
-        in_place &= layer.live_phases == 1 or self.chunks > 1
+        stage = patch + weights.stream * weights.size
+        in_place = stages * max(stage, staged) < stages * stage + staged
+        in_place &= self.layer.live_phases == 1 or weights.chunks > 1
         self.stage_units = ceil_div(max(stage, staged * in_place), 8) * 8
-        end = self.crew.stages * self.stage_units
-        self.weights_at = patch if self.stream else end
-        end += 0 if self.stream else self.chunks * self.weight_units
+        end = stages * self.stage_units
+        self.weights_at = patch if weights.stream else end
+        end += 0 if weights.stream else weights.chunks * weights.size
         self.staged_at = -1 if in_place else end
         self.shared_units = end + (0 if in_place else staged)
 
-    @property
-    def result_vector(self) -> int:
-        layer, knobs = self.layer, self.knobs
-        if layer.planar:
-            return widest(layer.result, 4, knobs.tile_w * self.image.reaches[2].phases)
-        return widest(layer.result, 1, layer.channels, self.columns)
-
-    def estimate_us(self) -> float:
-        layer = self.layer
-        relay_us = 3 + layer.filter.nbytes / 5e5 if self.relay else 0
-        return relay_us + cost.estimate_us(layer.target, self.schedule, *self.work(), layer.nbytes)
-
-    def work(self) -> tuple[cost.Work, cost.Work]:
-        layer, knobs, patch, chunks = self.layer, self.knobs, self.patch, self.chunks
-        steps = self.steps * chunks * self.warps
-        mmas = steps * self.row_tiles * knobs.columns
-        pixels = steps * 4 * self.row_tiles * patch.conflicts
-        columns = mmas / 2 if knobs.warpgroups else steps * 2 * knobs.columns
-        issued = (
-            steps * (6 + 2 * self.row_tiles) if knobs.warpgroups else mmas + (pixels + columns) / 3
+    def demand(self) -> Demand:
+        knobs, weights, crew = self.knobs, self.weights, self.crew
+        steps = self.steps * self.warps
+        tiles = steps * self.row_tiles * knobs.columns
+        pixels = steps * 4 * self.row_tiles * self.patch.conflicts
+        if knobs.warpgroups:
+            sums = Work(
+                group_mmas=tiles * max(1, 5 / knobs.columns),
+                batches=self.steps / self.batch + self.repeats * self.layer.live_phases,
+                pipe=pixels + tiles / 2,
+                instructions=steps * (4 + 2 * self.row_tiles),
+            )
+        else:
+            pipe = pixels + steps * 2 * knobs.columns
+            issued = tiles + pipe * (2.3 if self.image.per_unit == 4 else 0.3)
+            sums = Work(mmas=tiles, pipe=pipe, instructions=issued)
+        item = Work(instructions=30 * self.warps, items=1, barriers=1 + (crew.stages == 1))
+        tile = (
+            sums.plus(item).plus(self.patch.work()).times(weights.chunks).plus(self.outlet.work())
         )
-        issued += 2 * (pixels + columns) if layer.form.dtype == "float32" else 0
-
-        item, channels = layer.result.item_bytes, knobs.groups * min(self.columns, layer.channels)
-        results = self.pixels * layer.phases * channels
-        fragments = self.row_tiles * knobs.columns * layer.phases * self.warps
-        stores = results / self.result_vector / 32
-        run = channels * item
-        if layer.planar:
-            run = knobs.tile_w * self.image.reaches[2].phases * item
-            run *= knobs.tile_h if knobs.tile_w >= self.image.grid[3] else 1
-        elif channels == layer.result.shape[1]:
-            run *= knobs.tile_w
-        pitch = layer.result.strides[3 if layer.planar else 4] * item
-        written = results * item * in_sectors(run, pitch) / run
-
-        units = self.weight_units * chunks
-        weights = cost.Work(0, units / 4, 0, 0.7 * units, units * UNIT_BYTES)
-        if not self.copies_weights:
-            threads = self.crew.movers if self.stream else self.crew.workers
-            trips = chunks * ceil_div(self.weight_units, 6 * threads)
-            weights = cost.Work(0, 1.2 * units, 0, 2.5 * units, units * UNIT_BYTES, trips)
-        staging = fragments * (2 + 2 * layer.planar) + stores * max(
-            2, self.result_vector * item / 2
+        once = Work(trips=knobs.depth > 1)
+        if weights.stream:
+            tile = tile.plus(weights.work(crew.movers))
+        else:
+            once = once.plus(weights.work(crew.workers))
+        return Demand(
+            self.schedule, tile, once, self.layer.nbytes, 4 * weights.relaid * weights.view.nbytes
         )
-        tile = cost.Work(
-            cost.tensor_cycles(mmas, knobs.columns, bool(knobs.warpgroups)),
-            pixels + columns + chunks * patch.pipe_cycles + staging,
-            issued + 30 * chunks * self.warps + fragments * (5 + 4 * layer.planar) + 36 * stores,
-            chunks * patch.instructions,
-            chunks * patch.sector_bytes + 1.3 * written,
-            chunks * cost.waits(self.crew.depth, patch.batches),
-            chunks * (1 + (self.crew.stages == 1)) + 2,
-        )
-        start = cost.Work(waits=knobs.depth > 1)
-        return (tile.plus(weights), start) if self.stream else (tile, start.plus(weights))
 
     def launch(self, program: Program) -> None:
         layer, knobs, plan = self.layer, self.knobs, self.schedule
-        if plan.tiles * self.chunks >= 2**30:
+        if plan.tiles * self.weights.chunks >= 2**30:
             raise Unavailable("has too many tiles")
-        weights = self._relaid(program) if self.relay else layer.filter
-        wide = max(view.span for view in (self.image.view, layer.result, weights)) >= 2**30
+        tensors = self.image.view, self.weights.source(program), layer.result.view
         constants: dict[str, Constant] = {
             "Element": layer.form.dtype,
-            "WIDE": wide,
-            **self.crew.constants(plan),
+            "WIDE": max(view.span for view in (*tensors, layer.filter)) >= 2**30,
             "SOURCE": self.patch.numbers(),
             "TILES": self.image.tile_counts(knobs.tile)[1:],
             "WARP_ROWS": knobs.warp_rows,
             "WARP_COLUMNS": knobs.warp_columns,
             "ROW_TILES": self.row_tiles,
             "COLUMN_TILES": knobs.columns,
-            "CHUNKS": self.chunks,
+            "BATCH": self.batch,
             "STAGE_UNITS": self.stage_units,
-            "PHASES": tuple(reach.phases for reach in self.image.reaches),
-            "PLANAR_RESULT": layer.planar,
-            "RESULT_CHANNELS": layer.channels,
-            "RESULT_SIZE": layer.result.shape[2:],
-            "RESULT_STRIDE": layer.result.strides,
-            "RESULT_VECTOR": self.result_vector,
+            "WEIGHTS_AT": self.weights_at,
             "STAGED_AT": self.staged_at,
-            "STAGED_PITCH": self.staged_pitch,
-            **self._weight_constants(weights),
+            **self.crew.constants(plan),
+            **self.weights.constants(),
+            **self.outlet.constants(),
             **self._steps(),
             **epilogue_constants(layer.form),
         }
@@ -235,41 +176,10 @@ class PixelTiling:
             Kernel(Path(__file__).with_name("pixels.cu"), "implicit_gemm", constants),
             [plan.teams * plan.walkers],
             [self.crew.threads],
-            *(self.image.view, weights, layer.result, plan.tiles, plan.walkers),
+            *(*tensors, plan.tiles, plan.walkers),
             *epilogue_arguments(layer.form, layer.views),
             shared_bytes=self.shared_units * UNIT_BYTES,
         )
-
-    def _relaid(self, program: Program) -> View:
-        """A copy of the filter whose summed channels are contiguous, and fill whole units."""
-        source, length = self.layer.filter, self.image.units * self.image.per_unit
-        padded = source.narrow(2, 0, length)
-        target = program.scratch(source.dtype, padded.shape, (0, 1, 3, 2))
-        copy(program, padded, target, zero=[Bound.on(4, {2: 1}, 0, source.shape[2])])
-        return target
-
-    def _weight_constants(self, weights: View) -> dict[str, Constant]:
-        image, (group, kept, summed, tap) = self.image, weights.strides
-        counts = self.columns, image.taps, self.knobs.units
-        apart = kept, abs(tap) * image.fold, summed * image.per_unit
-        order = sorted(range(3), key=apart.__getitem__)
-        return {
-            "TAPS": image.taps,
-            "MERGE": self.layer.merge,
-            "STREAM": self.stream,
-            "COPY_WEIGHTS": self.copies_weights,
-            "WEIGHTS_AT": self.weights_at,
-            "WEIGHT_UNITS": self.weight_units,
-            "COLUMN_PITCH": self.column_pitch,
-            "WEIGHT_PITCH": self.weight_pitch,
-            "WEIGHT_ORDER": tuple(
-                prod(counts[j] for j in order[: order.index(i)]) for i in range(3)
-            ),
-            "WEIGHT_GROUP_STRIDE": group,
-            "WEIGHT_KEPT_STRIDE": kept,
-            "WEIGHT_SUMMED_STRIDE": summed,
-            "WEIGHT_TAP_STRIDE": tap,
-        }
 
     def _steps(self) -> dict[str, Constant]:
         """For each phase, the units to sum: where they lie in the patch and among the weights."""
@@ -280,7 +190,7 @@ class PixelTiling:
         taps = product(*(zip(reach.offsets, reach.lands, strict=True) for reach in reaches))
         for tap, ((d, phase_d), (h, phase_h), (w, phase_w)) in enumerate(taps):
             places = (
-                (self.patch.place(d, h, w, unit), (tap * units + unit) * self.weight_pitch)
+                (self.patch.place(d, h, w, unit), (tap * units + unit) * self.weights.pitch)
                 for unit in range(units)
             )
             phases[phase_d, phase_h, phase_w] += places

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from convkernels.algorithms.contract import Algorithm, Offer
+from convkernels.algorithms.implicit_gemm.cost import Demand, estimate_us
 from convkernels.algorithms.implicit_gemm.geometry import MAX_FOLDED, ceil_div, merged_groups
 from convkernels.errors import Unavailable
 from convkernels.floor import floor_us
@@ -26,7 +27,8 @@ TILE_PARAMETERS = {
     "columns": range(1, 17),
     "fold": range(2),
     "loaders": range(0, 9, 4),
-    "warpgroups": range(3),
+    "warpgroups": range(2),
+    "route": range(3),
 }
 
 Knobs = Any
@@ -36,13 +38,15 @@ Knobs = Any
 class Tiling(Protocol):
     """One set of knobs, worked out for a layer."""
 
-    def estimate_us(self) -> float: ...
+    def demand(self) -> Demand: ...
 
     def launch(self, program: Program) -> None: ...
 
 
 class Layer(Protocol):
     """A form on given views, as one of the kernels sees it."""
+
+    target: Target
 
     def tiling(self, knobs: Knobs) -> Tiling:
         """Raises Unavailable."""
@@ -114,8 +118,10 @@ def folds(form: Form) -> list[int]:
 
 def _is_wide(form: Form) -> bool:
     narrowest = min(form.x_per_group, form.y_per_group)
+    if form.layout == "channels_first":
+        return narrowest > 8 * _WIDE_CHANNELS
     odd = form.x_per_group % 8 or form.y_per_group % 8
-    return narrowest > _WIDE_CHANNELS * (2 if odd or form.layout == "channels_first" else 1)
+    return narrowest > _WIDE_CHANNELS * (2 if odd else 1)
 
 
 def _library_us(form: Form, target: Target) -> float:
@@ -128,7 +134,7 @@ def _library_us(form: Form, target: Target) -> float:
 
 def _estimate_us(layer: Layer, knobs: Knobs) -> float:
     try:
-        return layer.tiling(knobs).estimate_us()
+        return estimate_us(layer.tiling(knobs).demand(), layer.target)
     except Unavailable:
         return float("inf")
 

@@ -1,11 +1,11 @@
 // Shared memory is addressed in units: 16 bytes of consecutive channels, one row of an ldmatrix.
 
+#include "../../steps/packed.cuh"
 #include "warpgroup.cuh"
 
 using Offset = Either<WIDE, int64, int>;
 using Unit = Vector<uint32, 4>;
 constexpr int PER_UNIT = 16 / sizeof(Element), PER_WORD = 4 / sizeof(Element);
-using Bits = Either<PER_WORD == 1, uint32, Either<PER_WORD == 2, unsigned short, unsigned char>>;
 
 // A block has WORKERS threads that multiply, and may have LOADERS more that only fill the stages.
 constexpr int THREADS = WORKERS + LOADERS, MOVERS = LOADERS ? LOADERS : WORKERS;
@@ -23,36 +23,35 @@ struct Digits {
   }
 };
 
-// Consecutive elements on their way through registers. Nothing touches them between the load and
-// `pack`, so that many loads are in flight at once.
-template <int COUNT> struct Run {
-  static constexpr int WORDS = ceil_div(COUNT, PER_WORD);
-  Vector<uint32, WORDS> words;
-
+// Consecutive elements on their way through registers, or zeros. Nothing touches them between the
+// load and `pack`, so that many loads are in flight at once.
+template <int COUNT> struct Run : Packed<Element, COUNT> {
   INLINE void read(const Element* source, bool valid) {
-    words = {};
-    if (!valid) return;
-    if constexpr (COUNT == 1) words.at[0] = *reinterpret_cast<const Bits*>(source);
-    else if constexpr (COUNT < PER_WORD) words.at[0] = *reinterpret_cast<const unsigned short*>(source);
-    else words = *reinterpret_cast<const Vector<uint32, WORDS>*>(source);
+    this->words = {};
+    if (valid) this->load(source);
   }
 };
 
-// Element `index` of each of PER_UNIT runs.
-template <int COUNT> INLINE Unit pack(const Run<COUNT>* runs, int index = 0) {
+// An element: the word that holds it, and which of that word's it is.
+struct Held { uint32 word; int slot; };
+
+template <int COUNT> INLINE Held element_of(const Run<COUNT>& run, int index) {
+  return {run.words.at[index / PER_WORD], index % PER_WORD};
+}
+
+// A unit of the elements `element(0)` and on.
+template <class Pick> INLINE Unit pack(Pick element) {
+  const auto pair = [&](int first) {
+    const Held low = element(first), high = element(first + 1);
+    const int halves = 0x5410 + 0x22 * low.slot + 0x2200 * high.slot;
+    return __byte_perm(low.word, high.word, PER_WORD == 2 ? halves : 0x40 + low.slot + 0x10 * high.slot);
+  };
   Unit unit;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const auto word = [&](int run) { return runs[i * PER_WORD + run].words.at[index / PER_WORD]; };
-    if constexpr (PER_WORD == 1) {
-      unit.at[i] = word(0);
-    } else if constexpr (PER_WORD == 2) {
-      unit.at[i] = __byte_perm(word(0), word(1), index % 2 ? 0x7632 : 0x5410);
-    } else {
-      const int bytes = 0x40 + 0x11 * (index % 4);
-      unit.at[i] = __byte_perm(__byte_perm(word(0), word(1), bytes),
-                               __byte_perm(word(2), word(3), bytes), 0x5410);
-    }
+    if constexpr (PER_WORD == 1) unit.at[i] = element(i).word;
+    else if constexpr (PER_WORD == 2) unit.at[i] = pair(2 * i);
+    else unit.at[i] = __byte_perm(pair(4 * i), pair(4 * i + 2), 0x5410);
   }
   return unit;
 }

@@ -1,0 +1,204 @@
+import json
+import random
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from convkernels.algorithms.catalog import describe, lower
+from convkernels.algorithms.implicit_gemm.geometry import Reach
+from convkernels.algorithms.versions import family_versions
+from convkernels.devices.cuda.compiler import run_nvrtc
+from convkernels.errors import Unavailable
+from convkernels.form import Axis, Form
+from convkernels.measure.verify import check
+from convkernels.problem import Problem
+from convkernels.target import Target
+from convtune.workloads import Defaults, expand
+from tests.algorithms.implicit_gemm_cases import family_of, random_case
+from tests.problems import random_problem
+
+TROUBLESOME = Path(__file__).parents[1] / "cases" / "troublesome.json"
+HOPPER = Target(
+    kind="cuda",
+    name="H100",
+    sm_count=132,
+    architecture=90,
+    memory_bytes=80 * 2**30,
+    shared_bytes=227 * 1024,
+    bandwidth_gbps=3000,
+    fma_tflops=60,
+    tensor_tflops=800,
+    versions=family_versions("cuda"),
+)
+AMPERE = HOPPER.model_copy(update={"architecture": 80, "sm_count": 108, "shared_bytes": 99 * 1024})
+OPS = ("fwd", "dgrad", "wgrad")
+# Large enough that blocks walk over several tiles, and no size fits a tile.
+AWKWARD = [
+    "bf16.nhwc.i37x120x19x23.f120x24x3x3.p1.g5.bias",
+    "f16.nchw.i9x72x45x46.f72x4x3x3.s2.p1.g18",
+    "bf16.nhwc.i7x3x131x134.f40x3x7x7.s2.p3.flip",
+    "bf16.nchw.i3x48x21x19x44.f64x48x3x3x3.p1",
+    "f16.nhwc.i3x64x21x19x43.f64x64x3x3x3.p1.bias.residual.relu",
+    "bf16.nchw.i67x200x14x14.f328x200x1x1.bias",
+    "bf16.nchw.i5x96x1237.f96x48x65.p32.g2",
+    "bf16.nhwc.i3x40x9x17x33.f40x21x2x3x4.s2.op1.transposed.bias",
+    "f32.nhwc.i11x38x41x29.f3x38x3x3.d2.p2.math-tf32",
+]
+
+
+def form_of(key):
+    return Form.of(Problem.from_key(key))
+
+
+def offers(form, target=HOPPER):
+    family = family_of(form)
+    family.check(form, target)
+    return list(family.offers(form, target))
+
+
+def own_kernel(program):
+    (kernel,) = (kernel for kernel in program.kernels if kernel.name.startswith("implicit_gemm"))
+    return kernel
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_reach_has_exactly_the_terms_of_its_axis(backward):
+    rng = random.Random(0)
+    for _ in range(500):
+        axis = Axis(*(rng.randint(1, most) for most in (20, 9, 5, 4, 4)), rng.randint(-3, 6))
+        terms = {
+            (x, y, tap)
+            for y in range(axis.y)
+            for tap in range(axis.window)
+            if 0 <= (x := y * axis.stride + tap * axis.dilation - axis.pad) < axis.x
+        }
+        reach, found = Reach.of(axis, backward), set()
+        for position in range(reach.positions):
+            for tap, (offset, phase) in enumerate(zip(reach.offsets, reach.lands, strict=True)):
+                read = reach.origin + reach.skip * (position * reach.step + offset)
+                written = position * reach.phases + phase
+                x, y = (written, read) if backward else (read, written)
+                if 0 <= x < axis.x and 0 <= y < axis.y:
+                    found.add((x, y, tap))
+        assert found == terms, axis
+
+
+@pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=["hopper", "ampere"])
+def test_every_offer_and_refinement_lowers(target):
+    troublesome = expand(json.loads(TROUBLESOME.read_text()), Defaults(compute="tf32")).problems
+    drawn = [random_problem(random.Random(seed), dtype="bfloat16") for seed in range(100)]
+    served = 0
+    for problem in [*troublesome, *drawn]:
+        form = Form.of(problem)
+        try:
+            found = offers(form, target)
+        except Unavailable:
+            continue
+        served += bool(found)
+        assert len(found) <= 16 and sum(offer.promising for offer in found) <= 4
+        variants = [offer.variant for offer in found]
+        refined = family_of(form).refine(form, target, variants[0]) if found else []
+        for variant in (*variants, *refined):
+            assert (
+                "reproducible" in describe(form, variant, lower(form, variant, target)).attributes
+            )
+    assert served > 100
+
+
+@pytest.mark.parametrize(
+    ("key", "reason"),
+    [
+        ("fwd.f32.nhwc.i8x24x14x14.f24x24x3x3", "permits tf32"),
+        ("wgrad.bf16.nhwc.i8x24x14x14.f24x1x3x3.g24", "depthwise"),
+        ("fwd.bf16.nhwc.i8x512x14x14.f512x512x3x3", "wide"),
+        ("dgrad.bf16.nhwc.i8x3x224x224.f64x3x16x16.s16", "phases"),
+    ],
+)
+def test_declines_with_the_reason(key, reason):
+    with pytest.raises(Unavailable, match=reason):
+        offers(form_of(key))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_hoppers_instructions_are_refused_elsewhere(op):
+    form = form_of(f"{op}.bf16.nhwc.i8x64x16x56x56.f64x64x3x3x3.p1")
+    variant = next(offer.variant for offer in offers(form) if offer.variant["warpgroups"])
+    with pytest.raises(Unavailable, match="Hopper"):
+        lower(form, variant, HOPPER.model_copy(update={"architecture": 100}))
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("role", ["x", "y"])
+def test_offsets_widen_with_the_batch_stride(op, role):
+    form = form_of(f"{op}.bf16.nhwc.i3x24x14x14.f24x24x3x3.p1")
+    variant, views = offers(form)[0].variant, form.views()
+    assert not own_kernel(lower(form, variant, HOPPER, views)).constants["WIDE"]
+    views[role] = replace(views[role], strides=(2**30, *views[role].strides[1:]))
+    assert own_kernel(lower(form, variant, HOPPER, views)).constants["WIDE"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "spreads"),
+    [
+        ("i2x16x9x9.f8x16x1x1", False),
+        ("i2x16x9x9.f8x16x3x3.p1", True),
+        ("i2x16x9x9.f16x4x1x1.g4", True),
+    ],
+)
+def test_declares_where_it_multiplies_by_padding(shape, spreads):
+    for op in OPS:
+        form = form_of(f"{op}.bf16.nhwc.{shape}")
+        declared = family_of(form).attributes(form, offers(form)[0].variant)
+        assert ("spreads_nonfinite" in declared) == spreads
+
+
+@pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=["hopper", "ampere"])
+@pytest.mark.parametrize("seed", range(8))
+def test_compiles(target, seed):
+    _, form, variant = random_case(seed, target)
+    cubin, log = run_nvrtc(own_kernel(lower(form, variant, target)), target.architecture)
+    assert cubin and "error" not in log
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_registers_that_change_hands_exist(op):
+    # A warpgroup that asks for more registers than the block was launched with waits for ever.
+    form = form_of(f"{op}.bf16.nhwc.i8x64x16x56x56.f64x64x3x3x3.p1")
+    kernels = (own_kernel(lower(form, offer.variant, HOPPER)) for offer in offers(form))
+    kernel = next(kernel for kernel in kernels if kernel.constants["WORKER_REGISTERS"])
+    _, log = run_nvrtc(kernel, 90, "--ptxas-options=-v")
+    workers, loaders = kernel.constants["WORKERS"], kernel.constants["LOADERS"]
+    wanted = workers * kernel.constants["WORKER_REGISTERS"]
+    wanted += loaders * kernel.constants["LOADER_REGISTERS"]
+    assert wanted <= (workers + loaders) * int(re.search(r"Used (\d+) registers", log)[1])
+    assert "Performance Loss" not in log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(60))
+def test_any_tiling_is_right(cuda, seed):
+    problem, form, variant = random_case(seed, cuda.target)
+    verdict = check(cuda, form, variant)
+    assert verdict.status == "ok", (problem.key, str(variant), verdict.reason)
+    assert verdict.attributes == family_of(form).attributes(form, variant)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("layer", AWKWARD)
+def test_the_leading_offer_is_right(cuda, op, layer):
+    form = form_of(f"{op}.{layer}")
+    verdict = check(cuda, form, offers(form, cuda.target)[0].variant)
+    assert verdict.status == "ok", verdict.reason
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", OPS)
+def test_reaches_past_two_billion_elements(cuda, op):
+    form = form_of(f"{op}.f16.nhwc.i2x8x12000x12000.f8x8x3x3.p1")
+    if cuda.target.memory_bytes < 4 * form.nbytes:
+        pytest.skip("needs 40 GB of device memory")
+    verdict = check(cuda, form, offers(form, cuda.target)[0].variant)
+    assert verdict.status == "ok", verdict.reason
