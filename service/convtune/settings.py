@@ -1,10 +1,18 @@
 """Settings of the front end and the workers. Each is also a CONVTUNE_* variable."""
 
 from ipaddress import ip_address
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from platformdirs import user_data_path
-from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, SecretStr
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -92,6 +100,12 @@ class Settings(BaseSettings):
     """After SIGTERM, how long a worker goes on with its task before it hands it back."""
     keep_jobs_s: PositiveFloat = 30 * 86400
     """Finished jobs are deleted after this long. Results never are."""
+
+    @model_validator(mode="after")
+    def _allows_missed_heartbeats(self) -> Self:
+        if self.worker_timeout_s < 3 * self.heartbeat_s:
+            raise ValueError("worker_timeout_s must be at least three times heartbeat_s")
+        return self
 
 
 def is_loopback(host: str) -> bool:

@@ -75,8 +75,8 @@ def test_a_problem_that_keeps_killing_workers_fails(cluster):
     cluster.settings |= {"worker_timeout_s": 200, "max_worker_losses": 2}
     front = cluster.front()
     cluster.script("poison", 2)
-    job = finished(front, submit(front, 1, 2, 3))
-    assert (job["status"], job["done"], len(cluster.tunings(2))) == ("failed", 2, 2)
+    job = finished(front, submit(front, *range(1, 41)))  # Enough for tasks to be fetched ahead.
+    assert (job["status"], job["done"], len(cluster.tunings(2))) == ("failed", 39, 2)
     [failure] = job["failures"]
     assert failure["key"] == key(2)
     assert "2 workers died while tuning it" in failure["reason"]

@@ -53,7 +53,7 @@ def test_an_urgent_request_overtakes_10000_problems(cluster, front):
     cancelled = cluster.fronts[1].http.delete(f"/jobs/{large['id']}").json()
     assert cancelled["status"] == "cancelled"
     assert finished(front, submit(front, 4, priority=1000))["status"] == "done"
-    assert len(cluster.tunings(*range(1000, 11_000))) <= cancelled["done"] + 2
+    assert len(cluster.tunings(*range(1000, 11_000))) <= cancelled["done"] + 5  # those under way
 
 
 def test_a_run_does_not_wait_for_a_tuning_and_a_cancel_ends_it(cluster, front):

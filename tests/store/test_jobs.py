@@ -84,6 +84,17 @@ def test_a_task_runs_at_its_most_urgent_jobs_priority(store, platform, hand):
     assert [(t.problem.input[0], t.force) for t in tasks] == [(n, False) for n in (4, 1, 2, 3)]
 
 
+def test_a_task_fetched_ahead_gives_way_to_a_more_urgent_one(store, platform, hand):
+    store.jobs.submit(platform, entries(1, 2, 3))
+    running, ahead = hand.claim(), hand.claim()
+    assert store.queue.is_next(ahead, hand.me)
+    store.jobs.submit(platform, entries(4), priority=1)
+    assert not store.queue.is_next(ahead, hand.me)
+    store.queue.hand_back(hand.me, ahead)
+    assert store.queue.holds(running, hand.me)
+    assert hand.drain() == [4, 2, 3]
+
+
 def test_a_short_job_overtakes_10000_problems(store, platform, hand):
     large = store.jobs.submit(platform, entries(*range(1, 10_001)))
     for _ in range(WINDOW + 5):

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from convkernels.choose import Ban
+from convkernels.result import Result
 from convkernels.variant import Variant
 from convtune.store import Entry, InvalidImport
 from tests.store.samples import DEVICE, alias, entries, form_key, ok, problem, target
@@ -46,6 +47,17 @@ def test_the_later_result_and_pin_stay(store, platform, other_store):
     keys = [form_key(1), form_key(2)]
     assert [store.results.winners(platform, keys)[key].time_us for key in keys] == [2, 4]
     assert [store.rules.pinned(DEVICE, keys)[key]["step"] for key in keys] == [2, 4]
+
+
+def test_a_wrong_verdict_outlasts_a_later_pass_elsewhere(store, platform, other_store):
+    wrong = Result(algorithm=Variant.of("ours"), status="wrong", reason="a race")
+    store.results.save(platform.id, problem(1), [wrong], "full")
+    other_store.fleet.add_platform(target())
+    other_store.results.save(platform.id, problem(1), [ok("ours", 5)], "full")
+    for into, source in [(store, other_store), (other_store, store)]:
+        merge(into, export(source))
+        assert into.results.of(DEVICE, form_key(1)) == [wrong]
+        assert into.results.winners(platform, [form_key(1)]) == {}
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,8 @@ class Fleet:
 
     def workers(self) -> list[Worker]:
         """The live ones, and those that died within the last hour."""
-        task = sa.select(sa.func.min(tasks.c.problem)).where(tasks.c.worker == workers.c.id)
+        held = sa.select(tasks.c.problem).where(tasks.c.worker == workers.c.id)
+        task = held.order_by(tasks.c.rank).limit(1)
         with self._database.read() as connection:
             query = sa.select(
                 *(column for column in workers.c if column is not workers.c.expires_at),
@@ -94,10 +95,10 @@ class Fleet:
         live = [worker for worker in self.workers() if worker.alive and worker.platform in fitting]
         return sorted(live, key=lambda worker: (worker.problem is not None, random.random()))
 
-    def live_worker_ids(self) -> list[str]:
+    def live_worker_ids(self, limit: int | None = None) -> list[str]:
         with self._database.read() as connection:
             query = sa.select(workers.c.id).where(workers.c.expires_at > now(connection))
-            return list(connection.scalars(query))
+            return list(connection.scalars(query.order_by(workers.c.id).limit(limit)))
 
     def heartbeat(self, worker: Worker, timeout_s: float) -> None:
         """Says that a worker is alive. Also registers one that is new or was taken for dead."""

@@ -21,6 +21,7 @@ from convtune.store.tickets import Tickets
 # turns and a short one never waits for the end of a long one. DBOS takes 1 to 2^31 - 1.
 _POSITIONS = 2**17
 _MAX_FAILURES = 1000
+_ENTRIES_A_PRUNING = 20_000
 _UPDATE_TASK = tasks.update().where(tasks.c.id == sa.bindparam("task"))
 
 
@@ -127,11 +128,16 @@ class Jobs:
                 lengths[device] += length
         return dict(lengths)
 
-    def prune(self, older_than_s: float, limit: int = 100) -> int:
+    def prune(self, older_than_s: float) -> int:
         """Delete some of the jobs that finished long ago, and say how many."""
         with self._database.write() as connection:
-            old = sa.select(jobs.c.id).where(jobs.c.finished_at < now(connection) - older_than_s)
-            return connection.execute(jobs.delete().where(jobs.c.id.in_(old.limit(limit)))).rowcount
+            old = jobs.select().where(jobs.c.finished_at < now(connection) - older_than_s)
+            ids, size = [], 0
+            for job in connection.execute(old.limit(1000)).all():
+                if size < _ENTRIES_A_PRUNING:
+                    ids.append(job.id)
+                    size += job.total
+            return connection.execute(jobs.delete().where(jobs.c.id.in_(ids))).rowcount
 
     def _find_tasks(
         self,

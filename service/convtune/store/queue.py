@@ -17,6 +17,7 @@ from convtune.store.tickets import HEAD, Tickets
 
 _QUEUED_AGAIN = {"worker": None, "ticket": None}
 _CLAIM = tasks.update().where(tasks.c.ticket == sa.bindparam("held")).returning(tasks)
+_RANK = sa.select(tasks.c.rank).filter_by(id=sa.bindparam("task"), worker=sa.bindparam("worker"))
 _START_JOBS = (
     jobs.update()
     .where(jobs.c.id.in_(sa.select(entries.c.job_id).filter_by(task_id=sa.bindparam("task"))))
@@ -47,8 +48,14 @@ class Queue:
     def holds(self, task: Task, worker: Worker) -> bool:
         """False once the task is cancelled or has gone to another worker."""
         with self._database.read() as connection:
-            query = sa.select(tasks.c.id).filter_by(id=task.id, worker=worker.id)
-            return connection.scalar(query) is not None
+            return connection.scalar(_RANK, {"task": task.id, "worker": worker.id}) is not None
+
+    def is_next(self, task: Task, worker: Worker) -> bool:
+        """Whether the worker still holds the task, and nothing more urgent is queued."""
+        with self._database.read() as connection:
+            rank = connection.scalar(_RANK, {"task": task.id, "worker": worker.id})
+            first = connection.execute(HEAD, {"platform": worker.platform}).first()
+            return rank is not None and (first is None or rank <= first.rank)
 
     def finish(
         self, task: Task, worker: Worker, found: Sequence[Result], failure: str | None = None
@@ -63,10 +70,11 @@ class Queue:
                     connection, worker.platform, aliases, found, None if failure else task.effort
                 )
 
-    def hand_back(self, worker: Worker) -> None:
-        """Queue the task of a worker that is leaving."""
+    def hand_back(self, worker: Worker, task: Task | None = None) -> None:
+        """Queue one of a worker's tasks again, or all of them."""
+        update = tasks.update().filter_by(worker=worker.id).values(_QUEUED_AGAIN)
         with self._database.write() as connection:
-            connection.execute(tasks.update().filter_by(worker=worker.id).values(_QUEUED_AGAIN))
+            connection.execute(update.filter_by(id=task.id) if task else update)
             self._tickets.issue(connection, worker.platform)
 
     def recover(self, max_losses: int) -> list[str]:

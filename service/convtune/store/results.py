@@ -100,7 +100,7 @@ def record(
     for old in stored_results(connection, form_id):
         stale = old.algorithm in latest and old.runs_with(target.versions)
         (replaced if stale else kept).append(old)
-    for identities in chunks(map(_identity, replaced)):
+    for identities in chunks(map(identity, replaced)):
         gone = results.c.identity.in_(identities)
         connection.execute(results.delete().where(results.c.form_id == form_id, gone))
     upsert(connection, results, [result_row(form_id, r, moment) for r in latest.values()])
@@ -128,7 +128,7 @@ def touch_form(connection: sa.Connection, device: str, problem: Problem) -> int:
 def result_row(form_id: int, result: Result, measured_at: float) -> dict[str, Any]:
     return {
         "form_id": form_id,
-        "identity": _identity(result),
+        "identity": identity(result),
         "body": result.model_dump_json(exclude_defaults=True),
         "measured_at": measured_at,
     }
@@ -148,6 +148,7 @@ def note_tuning(
 def list_problems(connection: sa.Connection, device: str, form_ids: Mapping[Problem, int]) -> None:
     """Add problems to the listing. Each takes the winner of a listed problem of the same form."""
     listed, winners = set(), {}
+    undecided = _NO_WINNER | {"tuned_at": now(connection)}
     for ids in chunks(set(form_ids.values())):
         for row in connection.execute(problems.select().where(problems.c.form_id.in_(ids))):
             listed.add(row.key)
@@ -155,7 +156,7 @@ def list_problems(connection: sa.Connection, device: str, form_ids: Mapping[Prob
     rows = [
         {"form_id": form_id, "key": key, "device": device, "layer_family": layer_family(problem)}
         | {"op": problem.op, "dtype": problem.dtype, "layout": problem.layout}
-        | winners.get(form_id, _NO_WINNER)
+        | winners.get(form_id, undecided)
         for problem, form_id in form_ids.items()
         if (key := problem.key) not in listed
     ]
@@ -193,7 +194,7 @@ def elect(connection: sa.Connection, form_id: int, form: Form, known: Sequence[R
         connection.execute(problems.update().filter_by(form_id=form_id).values(summary))
 
 
-def _identity(result: Result) -> str:
+def identity(result: Result) -> str:
     return digest(str(result.algorithm), result.requires)
 
 

@@ -17,6 +17,7 @@ from convtune.store.fleet import read_platforms, write_platform
 from convtune.store.records import Merged, platform_id
 from convtune.store.results import (
     elect,
+    identity,
     list_problems,
     note_tuning,
     result_row,
@@ -61,7 +62,7 @@ class Transfer:
         yield from self._export_rules()
 
     def merge(self, file: IO[bytes]) -> Merged:
-        """Of two results for one variant, or two pins on one form, the later stays.
+        """Of two results for one variant, or two pins on one form, the later stays, or a `wrong`.
 
         The whole file is checked before anything changes. It is then merged in short transactions,
         and merging it again after an interruption completes it.
@@ -159,16 +160,24 @@ def _merge(connection: sa.Connection, line: lines.Line) -> int:
 def _merge_form(connection: sa.Connection, line: lines.FormLine) -> int:
     aliases = [Problem.from_key(key) for key in line.problems]
     form_id = touch_form(connection, line.device, aliases[0])
-    ours = sa.select(results.c.identity, results.c.measured_at).filter_by(form_id=form_id)
-    times = {row.identity: row.measured_at for row in connection.execute(ours)}
+    standing = {
+        row.identity: _standing(Result.model_validate_json(row.body), row.measured_at)
+        for row in connection.execute(results.select().filter_by(form_id=form_id))
+    }
     newer = {}
     for measured in line.results:
-        row = result_row(form_id, measured.result, measured.measured_at)
-        if measured.measured_at > times.get(row["identity"], -1):
-            newer[row["identity"]], times[row["identity"]] = row, measured.measured_at
+        name, theirs = identity(measured.result), _standing(measured.result, measured.measured_at)
+        if name not in standing or theirs > standing[name]:
+            newer[name] = result_row(form_id, measured.result, measured.measured_at)
+            standing[name] = theirs
     upsert(connection, results, list(newer.values()))
     for tuning in line.tunings:
         note_tuning(connection, form_id, tuning.platform, tuning.effort == "full", tuning.tuned_at)
     list_problems(connection, line.device, dict.fromkeys(aliases, form_id))
     elect(connection, form_id, Form.of(aliases[0]), stored_results(connection, form_id))
     return len(newer)
+
+
+def _standing(result: Result, measured_at: float) -> tuple[bool, float]:
+    """A fault may show only now and then, so passing elsewhere does not clear a wrong variant."""
+    return result.status == "wrong", measured_at

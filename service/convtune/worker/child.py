@@ -28,6 +28,8 @@ from convtune.settings import Settings
 from convtune.worker.protocol import RunOrder, tensor_bytes
 
 _log = logging.getLogger(__name__)
+# For listing a form's variants and queueing their compiles, which touches no device.
+PREPARATION = Attempt(None, 600)
 
 
 class Tune(NamedTuple):
@@ -111,6 +113,7 @@ class _Child:
 
     def _tune(self, order: Tune) -> Generator[Attempt, None, list[Result]]:
         for form, effort in [(order.form, order.effort), *order.upcoming]:
+            yield PREPARATION
             self.tuner.prefetch(form, effort)
         return (
             yield from self.tuner.tune(

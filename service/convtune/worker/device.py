@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ctypes import c_bool
 from multiprocessing.connection import wait
@@ -16,12 +16,10 @@ from convkernels.measure.tuner import Attempt
 from convkernels.result import Description, Result
 from convkernels.target import DeviceKind, Target
 from convtune.settings import Settings
-from convtune.worker.child import Drop, Paused, Resume, Tune, run_child
+from convtune.worker.child import PREPARATION, Drop, Paused, Resume, Tune, run_child
 from convtune.worker.protocol import RunOrder
 
 _START_S = 300
-# For what a tuning does before its first attempt: listing variants and queueing compiles.
-_PREPARATION = Attempt(None, 600)
 
 
 class ChildLost(ConvtuneError):
@@ -107,21 +105,18 @@ class DeviceProcess:
         assert self._target is not None
         return self._target
 
-    def tune(
-        self, order: Tune, unwanted: threading.Event, on_start: Callable[[], None]
-    ) -> list[Result]:
+    def tune(self, order: Tune, unwanted: threading.Event) -> list[Result]:
         """Raises ChildLost, Interrupted, or the tuner's own error."""
         tuning_in = None
         while True:
             with self._turn() as child:
                 if unwanted.is_set():
                     child.send(Drop())
-                    child.receive(_PREPARATION.limit_s)
+                    child.receive(PREPARATION.limit_s)
                     raise Interrupted
                 # A run may have cost the child that held the paused tuning.
                 child.send(Resume() if child is tuning_in else order)
                 tuning_in = child
-                on_start()
                 outcome = self._follow(child, unwanted)
             if not isinstance(outcome, Paused):
                 return outcome
@@ -137,7 +132,7 @@ class DeviceProcess:
         self._child.kill()
 
     def _follow(self, child: _Child, unwanted: threading.Event) -> list[Result] | Paused:
-        message: Attempt | list[Result] | Paused = _PREPARATION
+        message: Attempt | list[Result] | Paused = PREPARATION
         while isinstance(attempt := message, Attempt):
             if unwanted.is_set():
                 self._pause.value = True

@@ -30,11 +30,10 @@ class Janitor:
         self._last_heartbeat = moment
 
     def tidy(self) -> None:
-        live = self._store.fleet.live_worker_ids()
         moment = time.monotonic()
         if self._was_cut_off(moment) or moment < self._hold_until:
             return
-        if self._me.id == min(live, default=None):
+        if self._store.fleet.live_worker_ids(limit=1) == [self._me.id]:
             with self._store.database.reachable():
                 self._recover()
                 self._prune()

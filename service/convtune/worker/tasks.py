@@ -15,6 +15,7 @@ from convkernels.problem import Problem
 from convkernels.result import Description, Result
 from convtune.settings import Settings
 from convtune.store import DatabaseDown, Store, Task, Worker
+from convtune.store.tickets import WINDOW
 from convtune.worker.child import Tune
 from convtune.worker.device import ChildLost, DeviceProcess, Interrupted
 
@@ -24,6 +25,31 @@ _log = logging.getLogger(__name__)
 _DECLARED = Description.model_fields
 _MOST_BLAMED = 32
 _MOST_UNEXPLAINED = 3
+# Lets the next task reach the device before this one's results take the interpreter lock.
+_HEAD_START_S = 0.01
+
+
+@contextmanager
+def _or_die() -> Iterator[None]:
+    """Dying hands the task to the recovery, which fails it if that keeps happening."""
+    try:
+        yield
+    except Exception:
+        _log.exception("worker failed")
+        os._exit(1)
+
+
+def _insist(call: Callable[[], T]) -> T:
+    """Wait out an outage of the database."""
+    waited = False
+    while True:
+        try:
+            return call()
+        except DatabaseDown as error:
+            if not waited:
+                _log.warning("waiting for the database", extra={"reason": str(error)})
+            waited = True
+            time.sleep(0.5)
 
 
 class TaskRunner:
@@ -40,15 +66,14 @@ class TaskRunner:
         self._me = me
         self._device = device
         self._stopping = stopping
+        self._tuning = threading.Lock()
         self._current: tuple[Task, threading.Event] | None = None
-        self._storing = threading.Thread()
-        self._next_began = threading.Event()
-        self._working = False
+        self._threads: list[threading.Thread] = []
         self.redeemed = 0
 
     @property
     def busy(self) -> bool:
-        return self._working or self._storing.is_alive()
+        return self._tuning.locked() or any(thread.is_alive() for thread in self._threads)
 
     def redeem(self, ticket: str) -> None:
         """The body of the DBOS workflow. It never returns once the worker is stopping.
@@ -56,12 +81,10 @@ class TaskRunner:
         That keeps DBOS from giving this worker more, and leaves the ticket to be recovered.
         """
         self.redeemed += 1
-        self._working = True
         with _or_die():
             claim = self._store.queue.claim
             if not self._stopping.is_set() and (task := _insist(lambda: claim(ticket, self._me))):
-                self._work(task)
-        self._current, self._working = None, False
+                self._start(task)
         if self._stopping.is_set():
             threading.Event().wait()
 
@@ -74,13 +97,36 @@ class TaskRunner:
         if current := self._current:
             current[1].set()
 
-    def _work(self, task: Task) -> None:
-        began, unwanted = time.monotonic(), threading.Event()
+    def _start(self, task: Task) -> None:
+        """Under a backlog it returns as the task starts, so that the next is fetched meanwhile.
+
+        A task that has lost a worker runs alone, so that another loss is surely its own.
+        """
+        queue, fetched_ahead = self._store.queue, self._tuning.locked()
+        for earlier in self._threads if task.losses else ():
+            earlier.join()
+        self._tuning.acquire()
+        if self._stopping.is_set() or (
+            fetched_ahead and not _insist(lambda: queue.is_next(task, self._me))
+        ):
+            self._tuning.release()
+            _insist(lambda: queue.hand_back(self._me, task))
+            return
+        overlap = len(task.upcoming) == WINDOW and not task.losses
+        thread = threading.Thread(target=self._work, args=(task, overlap), daemon=True)
+        thread.start()
+        self._threads = [*(earlier for earlier in self._threads if earlier.is_alive()), thread]
+        if not overlap:
+            thread.join()
+
+    @_or_die()
+    def _work(self, task: Task, overlap: bool) -> None:
+        began, unwanted = time.time(), threading.Event()
         self._current = task, unwanted
         found: list[Result] = []
+        failure = None
         try:
             found = self._tune(task, unwanted)
-            failure = self._why_useless(task, found)
         except Interrupted:
             _log.info("task dropped", extra={"problem": task.problem.key})
             return
@@ -90,28 +136,15 @@ class TaskRunner:
             return
         except ConvtuneError as error:
             failure = str(error)
-        if self._storing.is_alive():
-            self._storing.join()
-        outcome = (task, found, failure, time.monotonic() - began)
-        # The results are stored while the device works on the next task, unless that one may be
-        # the killer of this task's last worker.
-        if task.upcoming and not task.losses:
-            self._next_began.clear()
-            self._storing = threading.Thread(target=self._finish_later, args=outcome, daemon=True)
-            self._storing.start()
-        else:
-            self._finish(*outcome)
-
-    def _finish_later(
-        self, task: Task, found: list[Result], failure: str | None, seconds: float
-    ) -> None:
-        self._next_began.wait(0.1)
-        with _or_die():
-            self._finish(task, found, failure, seconds)
-
-    def _finish(self, task: Task, found: list[Result], failure: str | None, seconds: float) -> None:
+        finally:
+            self._current = None
+            self._tuning.release()
+        seconds = round(time.time() - began, 4)
+        facts = {"problem": task.problem.key, "began": round(began, 4), "seconds": seconds}
+        if overlap:
+            time.sleep(_HEAD_START_S)
+        failure = failure or self._why_useless(task, found)
         _insist(lambda: self._store.queue.finish(task, self._me, found, failure))
-        facts = {"problem": task.problem.key, "seconds": round(seconds, 3)}
         if failure:
             _log.warning("task failed", extra=facts | {"reason": failure})
         else:
@@ -130,7 +163,7 @@ class TaskRunner:
             known = [*task.known, *blamed]
             try:
                 order = Tune(form, task.effort, known, task.force, blamed, upcoming)
-                return [*blamed, *self._device.tune(order, unwanted, self._next_began.set)]
+                return [*blamed, *self._device.tune(order, unwanted)]
             except ChildLost as loss:
                 suspect = loss.candidate and loss.candidate.algorithm
                 facts = {"problem": task.problem.key, "algorithm": suspect, "reason": str(loss)}
@@ -156,22 +189,3 @@ class TaskRunner:
         tried = sorted(latest.values(), key=lambda result: result.status == "unavailable")
         reasons = "; ".join(f"{result.algorithm}: {result.reason}" for result in tried[:3])
         return f"no algorithm passed ({reasons})"
-
-
-@contextmanager
-def _or_die() -> Iterator[None]:
-    """Dying hands the task to the recovery, which fails it if that keeps happening."""
-    try:
-        yield
-    except Exception:
-        _log.exception("worker failed")
-        os._exit(1)
-
-
-def _insist(call: Callable[[], T]) -> T:
-    """Wait out an outage of the database."""
-    while True:
-        try:
-            return call()
-        except DatabaseDown:
-            time.sleep(0.5)
