@@ -1,5 +1,6 @@
 """The `convtune` command. Each command imports what it needs when it runs, to start quickly."""
 
+import atexit
 import gc
 import io
 import sys
@@ -60,7 +61,9 @@ def convtune(
 
 
 def main() -> None:
-    gc.set_threshold(20_000)  # Imports allocate much and leave no garbage.
+    # Imports allocate much and leave no garbage, to collect either now or at exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A layer's name may not fit the locale.
         sys.stdout.reconfigure(errors="replace")
     try:
