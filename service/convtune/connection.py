@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 from urllib3.exceptions import HTTPError, MaxRetryError
 
-from convkernels.errors import ConvtuneError, InvalidProblem, Refusal, RefusalCode, Unavailable
+from convkernels.errors import ConvtuneError, InvalidProblem, Refusal, RefusalCode
 from convtune.schemas import Error
 
 CONNECT_TIMEOUT_S = 5.0
@@ -35,8 +35,6 @@ class Unreachable(ServiceError):
 def exception_for(error: Error) -> ConvtuneError:
     if error.code in get_args(RefusalCode):
         return Refusal(cast(RefusalCode, error.code), error.detail, error.minimum_workspace_bytes)
-    if error.code == "unavailable":
-        return Unavailable(error.detail)
     if error.status == 422:
         field = error.field or error.code.removeprefix("invalid_")
         return InvalidProblem(field, error.detail.removeprefix(f"{field}: "))

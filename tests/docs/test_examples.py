@@ -59,8 +59,9 @@ def run_page(page, server, folder):
     (folder / ".curlrc").write_text("fail-with-body\nsilent\nshow-error\nnoproxy = *\n")
     variables = environment(server=server.url, database=server.database)
     variables["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    (folder / "examples.py").write_text(script(page, server.url), encoding="utf-8")
     return subprocess.run(
-        [sys.executable, "-c", script(page, server.url)],
+        [sys.executable, "examples.py"],
         cwd=folder,
         env=variables | {"CURL_HOME": str(folder)},
         stdin=subprocess.DEVNULL,
