@@ -4,7 +4,6 @@ Requests refuse unknown fields. Responses ignore them, so that an older client c
 service.
 """
 
-import json
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -19,6 +18,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import from_json
 
 from convkernels.choose import Source
 from convkernels.errors import InvalidProblem
@@ -48,7 +48,7 @@ def _named_values(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("{"):
-        return json.loads(value)
+        return from_json(value)
     pairs = [word.replace("=", ":", 1).partition(":") for word in _words(value)]
     if not all(text for _, _, text in pairs):
         raise ValueError(f"{value!r:.60} is not of the form name:value,name:value")
@@ -61,7 +61,7 @@ def _variant(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value) if value.lstrip().startswith("{") else Variant.parse(value)
+        return from_json(value) if value.lstrip().startswith("{") else Variant.parse(value)
     except InvalidProblem as error:
         raise ValueError(error.cause) from None
 
@@ -75,7 +75,11 @@ AnyVariant = Annotated[Variant, BeforeValidator(_variant, json_schema_input_type
 AnyProblem = Annotated[Problem, BeforeValidator(_problem, json_schema_input_type=Problem | str)]
 """A problem as an object, or its key."""
 AttributeList = Annotated[Attributes, BeforeValidator(_words)]
-Version = Annotated[str, StringConstraints(pattern=r"^[\w.+-]{1,64}$")]
+Version = Annotated[
+    str,
+    StringConstraints(pattern=r"^[\w.+-]{1,64}$"),
+    BeforeValidator(lambda value: str(value) if type(value) is int else value),
+]
 Versions = Annotated[dict[Name, Version], BeforeValidator(_named_values), Field(max_length=200)]
 DeviceId = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f]{1,200}$")]
 Note = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$", max_length=1000)]

@@ -87,6 +87,7 @@ def test_every_spelling_names_the_same_problem(staged):
         ("input=4096,4096,4096&filter=1,4096,3", "input"),
         ("key=fwd.f32.nchw.i1x1x8.f1x1x3&stride=2", "stride"),
         ("key=resnet", "key"),
+        pytest.param("input=1,1,8&filter=1,1,3&versions=" + '{"a":' * 3000, "versions", id="deep"),
     ],
 )
 def test_bad_queries_name_their_field(staged, query, field):

@@ -1,8 +1,10 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.api.staging import stage
+from tests.servers import wait_for
 
 
 def test_a_problem_is_tuned_once(server):
@@ -79,6 +81,15 @@ def test_bad_input_changes_nothing(staged, query, body, field):
     response = staged.server.http.post(f"/tune?{query}", content=body)
     assert (response.status_code, response.json()["field"]) == (422, field)
     assert staged.server.get("/jobs") == before
+
+
+def test_a_server_that_stops_answers_those_who_wait(tmp_path):
+    with stage(tmp_path) as staged, ThreadPoolExecutor() as pool:
+        body = staged.problem().model_dump()
+        waiting = pool.submit(staged.server.http.post, "/tune?wait=600", json=body)
+        [job] = wait_for(lambda: staged.server.get("/jobs")["jobs"])
+        staged.server.process.terminate()
+        assert (waiting.result().status_code, waiting.result().json()) == (202, job)
 
 
 def test_limits(tmp_path):

@@ -142,6 +142,7 @@ def test_a_named_algorithm_obeys_constraints_and_bans(server):
         ({"scales": {"input": 2}}, "scales.input", "int8"),
         ({"scales": {"residual": 2}}, "scales.residual", "residual"),
         ({"problem": PAIRS | {"dtype": "int8"}, "scales": {"output": 0}}, "scales.output", "zero"),
+        ({"algorithm": '{"a":' * 3000}, "algorithm", "recursion"),
         ({"algorithm": {"name": "quickest"}}, "algorithm", "is not one of"),
         ({"algorithm": {"name": "naive", "parameters": {"a": "1;"}}}, "algorithm.parameters.a", ""),
     ],

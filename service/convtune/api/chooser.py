@@ -250,7 +250,8 @@ def check_variant(variant: Variant) -> None:
         if (family := FAMILIES.get(link.name)) is None:
             raise InvalidProblem("algorithm", f"{link.name} is not one of {', '.join(FAMILIES)}")
         if not family.takes(link.parameters) or isinstance(family, Rewrite) != bool(link.inner):
-            raise InvalidProblem("algorithm", f"{link} is not a variant of {link.name}")
+            cause = f"{link} is not a whole variant of {link.name}: /results lists them"
+            raise InvalidProblem("algorithm", cause)
 
 
 def _resolve(

@@ -86,16 +86,18 @@ async def _awaited(request: Request, job: Job, wait_s: float) -> Job:
     """The job is safely stored, so an outage of the database only delays its news."""
     service, pause_s = Service.of(request), FIRST_POLL_S
     deadline = time.monotonic() + min(wait_s, service.settings.max_wait_s)
-    while not job.finished and (left_s := deadline - time.monotonic()) > 0:
-        if await request.is_disconnected():
-            break
-        await asyncio.sleep(min(pause_s, left_s))
-        pause_s = min(pause_s * 1.2, LAST_POLL_S)
-        with suppress(DatabaseDown):
-            job = await to_thread.run_sync(service.store.jobs.get, job.id) or job
-    if job.done or job.failed:
-        with suppress(DatabaseDown):  # Whoever hears of progress asks /best next.
-            await service.refresh()
+    with suppress(asyncio.CancelledError):  # The server is stopping: say how the job stands.
+        while not job.finished and (left_s := deadline - time.monotonic()) > 0:
+            if await request.is_disconnected():
+                break
+            await asyncio.sleep(min(pause_s, left_s))
+            pause_s = min(pause_s * 1.2, LAST_POLL_S)
+            with suppress(DatabaseDown):
+                found = await to_thread.run_sync(service.store.jobs.get, job.id)
+                job = found or job
+        if job.done or job.failed:
+            with suppress(DatabaseDown):  # Whoever hears of progress asks /best next.
+                await service.refresh()
     return job
 
 

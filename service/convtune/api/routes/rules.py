@@ -112,13 +112,14 @@ def _pin(store: Store, new: schemas.NewPin) -> Pin:
 def _ban(store: Store, new: schemas.NewBan) -> StoredBan:
     components = {name for one in store.fleet.platforms() for name in one.target.versions}
     family = new.algorithm.name if new.algorithm else new.family
-    if new.algorithm:
-        check_variant(new.algorithm)
+    variant = None if str(new.algorithm) == family else new.algorithm  # A bare name is a family.
+    if variant:
+        check_variant(variant)
     if family not in FAMILIES:
         raise InvalidProblem("family", f"{family} is not one of {', '.join(FAMILIES)}")
     if unknown := sorted(new.versions.keys() - components - FAMILIES.keys()):
         raise InvalidProblem("versions", f"no device has a component named {unknown[0]}")
-    barred = Ban(family, new.algorithm, new.versions)
+    barred = Ban(family, variant, new.versions)
     return store.rules.ban(_device(store, new.device), barred, new.reason)
 
 
