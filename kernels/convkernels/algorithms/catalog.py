@@ -1,6 +1,7 @@
 """Questions about whole variants, inner ones included: which exist, and what each one does."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -92,12 +93,28 @@ def needs_device(variant: Variant) -> bool:
 
 def guesses(form: Form, target: Target) -> Iterator[Description]:
     """The variants that can be described without the device, best guess first."""
-    offers = menu(form, target, on_device=False).offers
-    for offer in sorted(offers, key=lambda offer: not offer.promising):
-        try:
-            yield describe(form, offer.variant, lower(form, offer.variant, target))
-        except Unavailable:
-            continue
+    naive = []
+    for offer in _promising_first(form, target):
+        with suppress(Unavailable):
+            guess = describe(form, offer.variant, lower(form, offer.variant, target))
+            if "naive" in guess.attributes:
+                naive.append(guess)
+            else:
+                yield guess
+    yield from naive
+
+
+def _promising_first(form: Form, target: Target) -> Iterator[Offer]:
+    """Lazy: the whole menu can take 100 ms, and the first guess usually stands."""
+    others = []
+    for family in FAMILIES.values():
+        with suppress(Unavailable):
+            for offer in _offers(family, form, target, False, MAX_REWRITES):
+                if offer.promising:
+                    yield offer
+                else:
+                    others.append(offer)
+    yield from others
 
 
 def _is_launch_bound(form: Form, target: Target) -> bool:

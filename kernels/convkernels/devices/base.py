@@ -77,9 +77,17 @@ class Device(ABC):
         return self.load(lower(form, variant, self.target, views), views)
 
     def execute(
-        self, form: Form, plan: Plan, inputs: Mapping[Role, Array], scales: Scales = UNSCALED
+        self,
+        form: Form,
+        plan: Plan,
+        inputs: Mapping[Role, Array],
+        scales: Scales = UNSCALED,
+        into: Mapping[Role, Array] | None = None,
     ) -> tuple[dict[Role, Array], Timing]:
-        """Run a plan on host arrays that hold each input's bytes. The outputs come back flat."""
+        """Run a plan on host arrays that hold each input's bytes. The outputs come back flat.
+
+        `into` gives arrays for the outputs' bytes, which may share memory with the inputs.
+        """
         views = form.views()
         buffers = {role: self.allocate(view.nbytes) for role, view in views.items()}
         workspace = self.allocate(plan.workspace_bytes)
@@ -96,6 +104,7 @@ class Device(ABC):
             run()  # A plan's first run can wait for the stream, which would spoil the timing.
         timing = self.time(run)
         outputs = {r: np.empty(views[r].size, NUMPY_DTYPES[views[r].dtype]) for r in form.outputs}
+        outputs |= {role: array.view(outputs[role].dtype) for role, array in (into or {}).items()}
         for role, array in outputs.items():
             self.read(pointers[role], array)
         return outputs, timing

@@ -83,13 +83,14 @@ class Tuner:
         inputs: Mapping[Role, Array],
         scales: Scales = UNSCALED,
         verify: bool = False,
+        into: Mapping[Role, Array] | None = None,
     ) -> tuple[dict[Role, Array], Timing]:
         """Run a variant on a caller's tensors. Raises Unavailable, TooLarge and WrongResult."""
         try:
             plan = self.device.build(form, variant)
             if verify and (verdict := check(self.device, form, variant)).status != "ok":
                 raise WrongResult(f"{variant} {verdict.reason}")
-            return self.device.execute(form, plan, inputs, scales)
+            return self.device.execute(form, plan, inputs, scales, into)
         finally:
             self.device.trim()
 
