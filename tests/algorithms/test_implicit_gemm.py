@@ -130,6 +130,14 @@ def test_hoppers_instructions_are_refused_elsewhere(op):
 
 
 @pytest.mark.parametrize("op", OPS)
+def test_a_tile_never_takes_a_row_of_samples_twice(op):
+    form = form_of(f"{op}.bf16.nchw.i5x24x20.f24x24x1")
+    variant = offers(form)[0].variant
+    with pytest.raises(Unavailable, match="one row"):
+        lower(form, variant.of(variant.name, **variant.parameters | {"tile_n": 2}), HOPPER)
+
+
+@pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("role", ["x", "y"])
 def test_offsets_widen_with_the_batch_stride(op, role):
     form = form_of(f"{op}.bf16.nhwc.i3x24x14x14.f24x24x3x3.p1")

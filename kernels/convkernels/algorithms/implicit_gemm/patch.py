@@ -10,6 +10,7 @@ from convkernels.algorithms.implicit_gemm.geometry import (
     ceil_div,
     tiles_of,
 )
+from convkernels.errors import Unavailable
 
 _MAX_VECTOR = 4
 
@@ -22,6 +23,8 @@ class Patch:
 
         With a `panel`, a warpgroup reads it by descriptor, and may take so many units as one.
         """
+        if image.wrapped and tile[0] > 1:
+            raise Unavailable("the samples form one row here")
         self.image, self.tile, self.groups, self.units = image, tile, groups, units
         self.route = route
         depth, height, width = image.reaches

@@ -26,7 +26,7 @@ class Weights:
     def __init__(
         self, view: View, image: Image, share: Share, mode: int, warpgroups: bool, fit: bool
     ) -> None:
-        """`view` is by group, result channel, summed channel and tap; `fit` if cp.async can read it."""
+        """`view` is by group, result channel, summed channel and tap. `fit`: for cp.async."""
         self.view, self.image, self.share = view, image, share
         self.stream, self.relaid = bool(mode & 1), bool(mode & 2)
         self.merge = view.shape[0] // image.groups
