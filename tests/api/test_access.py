@@ -1,3 +1,5 @@
+import re
+
 import httpx
 import pytest
 
@@ -111,3 +113,9 @@ def test_another_address_needs_a_token(tmp_path, tokens):
     with pytest.raises(ConvtuneError, match="CONVTUNE_TOKEN"):
         create_app(Settings(host="0.0.0.0", database=str(tmp_path / "db"), token=None, **tokens))
     assert not list(tmp_path.iterdir())
+
+
+def test_the_docs_page_needs_no_other_host(guarded):
+    assets = re.findall(r'(?:src|href)="([^"]+)"', guarded.http.get("/docs").text)
+    assert assets
+    assert all(path.startswith("/") and guarded.http.get(path).is_success for path in assets)

@@ -173,3 +173,15 @@ def test_bad_safetensors(server, content, field, cause):
     assert (response.status_code, response.json()["field"]) == (422, field)
     assert cause in response.json()["detail"]
     assert run_bytes(server, PAIRS, pack(arrays())).status_code == 200
+
+
+@pytest.mark.parametrize("change", [-1, 1])
+def test_a_long_body_of_the_wrong_length(server, change):
+    problem = {"input": [1, 1, 2**21], "filter": [1, 1, 1], "stride": 2}
+    content = pack(
+        {"input": np.arange(2**21, dtype="f4")[None, None], "filter": np.ones([1] * 3, "f4")}
+    )
+    response = run_bytes(server, problem, (content + b"\0")[: len(content) + change])
+    assert (response.status_code, response.json()["field"]) == (422, "body")
+    output = unpack(run_bytes(server, problem, content).content)["output"]
+    assert np.array_equal(output[0, 0], np.arange(0, 2**21, 2))

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
 from convtune.api import errors, openapi, sign_in
@@ -20,7 +20,7 @@ def create_app(settings: Settings) -> ASGIApp:
     from convtune import dashboard
 
     service = Service(settings)
-    app = FastAPI(
+    app = FastAPIOffline(  # Clusters often cannot reach the CDN that /docs would otherwise need.
         title="convtune",
         summary="Finds, remembers and runs the fastest correct algorithm for each convolution.",
         version=version("convtune"),

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-import httpx
+import aiohttp
 from anyio import to_thread
 from starlette.requests import HTTPConnection
 
@@ -39,13 +39,14 @@ class Snapshot(NamedTuple):
 
 
 class Service:
+    to_workers: aiohttp.ClientSession
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.tokens = Tokens(settings)
         self.store = Store(settings)
         self.cache = AnswerCache(settings.cache_bytes)
         self.metrics = Metrics(self.store, self.cache)
-        self.to_workers = httpx.AsyncClient(trust_env=False)
         self.runs = asyncio.Semaphore(settings.max_runs)
         self.snapshot = Snapshot([], [])
         self._revision: int | None = None
@@ -64,10 +65,10 @@ class Service:
         gc.freeze()  # A full collection stalls every request, and most objects are the imports'.
         follower = asyncio.create_task(self._follow())
         try:
-            yield
+            async with aiohttp.ClientSession() as self.to_workers:
+                yield
         finally:
             follower.cancel()
-            await self.to_workers.aclose()
             self.store.close()
 
     async def refresh(self) -> None:

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from ctypes import c_bool
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -15,9 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from convkernels.algorithms.contract import Effort
+from convkernels.arrays import Array
 from convkernels.devices import open_device
 from convkernels.errors import ConvtuneError, DeviceLost
-from convkernels.form import Form, roles
+from convkernels.form import Form, Role, roles
 from convkernels.measure.tuner import Attempt, Tuner
 from convkernels.problem import Problem
 from convkernels.result import Result
@@ -136,18 +137,17 @@ class _Child:
             return results
 
     def _run(self, order: RunOrder) -> float:
-        """A memory file follows the order. It holds the inputs, and gets the outputs after them."""
+        """A memory file follows the order. The outputs overwrite the inputs that it holds."""
         with os.fdopen(recv_handle(self._parent), "r+b") as file:
             problem = Problem.from_key(order.key)
             role_of, sizes = roles(problem), tensor_bytes(problem)
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
             data = np.frombuffer(mmap.mmap(file.fileno(), 0, flags), np.uint8)
-            parts = np.split(data, np.cumsum([sizes[name] for name in order.inputs[:-1]]))
-            inputs = {role_of[name]: part for name, part in zip(order.inputs, parts, strict=True)}
-            outputs, timing = self.tuner.run(
-                Form.of(problem), order.algorithm, inputs, order.scales, order.verify
-            )
-            file.seek(data.size)
-            for name in problem.outputs:
-                file.write(outputs[role_of[name]].view(np.uint8).data)
+
+        def placed(names: Collection[str]) -> dict[Role, Array]:
+            parts = np.split(data, np.cumsum([sizes[name] for name in names]))
+            return {role_of[name]: part for name, part in zip(names, parts[:-1], strict=True)}
+
+        form, inputs, into = Form.of(problem), placed(order.inputs), placed(problem.outputs)
+        _, timing = self.tuner.run(form, order.algorithm, inputs, order.scales, order.verify, into)
         return timing.device_us

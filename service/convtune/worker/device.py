@@ -122,7 +122,7 @@ class DeviceProcess:
                 return outcome
 
     def run(self, order: RunOrder, descriptor: int) -> float:
-        """Append the outputs to the file that holds the inputs, and return the time in us."""
+        """Overwrite the file's inputs with the outputs, and return the time in us."""
         with self._turn() as child:
             child.send(order, descriptor)
             return float(child.receive(self._max_run_s))

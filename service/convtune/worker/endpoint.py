@@ -1,6 +1,7 @@
 """A worker's private /run. Tensors pass to and from the child in a memory file, not a pipe."""
 
 import asyncio
+import mmap
 import os
 import socket
 import threading
@@ -94,9 +95,11 @@ class Endpoint:
         try:
             with os.fdopen(os.memfd_create("convtune-run"), "r+b") as file:
                 await _receive(request, file, input_bytes)
+                output_bytes = total - input_bytes
+                file.truncate(max(input_bytes, output_bytes))
                 time_us = await run_in_threadpool(self._execute, order, file)
-                headers = {TIME_HEADER: str(time_us), "Content-Length": str(total - input_bytes)}
-                response = StreamingResponse(_read(file, input_bytes, total), headers=headers)
+                headers = {TIME_HEADER: str(time_us), "Content-Length": str(output_bytes)}
+                response = StreamingResponse(_read(file, output_bytes), headers=headers)
                 await response(request.scope, request.receive, send)
         finally:
             async with self._room:
@@ -130,6 +133,7 @@ async def _receive(request: Request, file: IO[bytes], expected: int) -> None:
         raise RunFailed("bad_tensors", f"the inputs must hold {expected:,} bytes, not {amount}")
 
 
-async def _read(file: IO[bytes], start: int, end: int) -> AsyncIterator[bytes]:
-    for offset in range(start, end, _CHUNK_BYTES):
-        yield os.pread(file.fileno(), _CHUNK_BYTES, offset)
+async def _read(file: IO[bytes], count: int) -> AsyncIterator[memoryview]:
+    mapped = memoryview(mmap.mmap(file.fileno(), count, prot=mmap.PROT_READ))
+    for offset in range(0, count, _CHUNK_BYTES):
+        yield mapped[offset : offset + _CHUNK_BYTES]
