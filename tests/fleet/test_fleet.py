@@ -24,7 +24,7 @@ def cluster(request, tmp_path_factory):
     if request.param == "postgresql":
         database = request.getfixturevalue("postgres").create()
     with Cluster(folder, database, token=TOKEN, max_run_s=5, log_level="debug") as cluster:
-        node = cluster.node()
+        node = cluster.node(worker_host="127.0.0.2")
         cluster.fronts = [cluster.front("--no-worker") for _ in range(2)]
         cluster.worker = cluster.worker_of(node)
         yield cluster

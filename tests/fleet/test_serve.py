@@ -101,3 +101,15 @@ def test_asking_for_a_gpu_never_falls_back_to_the_cpu(tmp_path):
 
 def test_only_the_child_imports_the_gpu_libraries():
     assert python("-c", HEAVY_MODULES).stdout == "[]\n"
+
+
+def test_several_workers_share_a_device(tmp_path):
+    with Cluster(tmp_path, f"sqlite:///{tmp_path / 'a.db'}", workers_per_device=2) as cluster:
+        front = cluster.front()
+        hold = cluster.script("hold", 1)
+        held = submit(front, 1)
+        wait_for(lambda: cluster.tunings(1))
+        front.tune(problem(2))
+        hold.unlink()
+        assert finished(front, held)["status"] == "done"
+        assert len({pid for _, pid in cluster.tunings(1, 2)}) == 2
