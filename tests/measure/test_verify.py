@@ -9,7 +9,7 @@ from convkernels.algorithms.contract import Algorithm
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.form import Form
 from convkernels.measure import places
-from convkernels.measure.nonfinite import plants
+from convkernels.measure.nonfinite import count_touched, plants
 from convkernels.measure.reference import reference
 from convkernels.measure.tuner import Tuner, finish
 from convkernels.measure.verify import check
@@ -159,11 +159,13 @@ def test_a_plant_knows_the_outputs_that_it_touches():
     rng, seen = random.Random(5), 0
     for _ in range(150):
         form = Form.of(random_problem(rng, dtype="float32")).linear()
-        for plant in plants(form):
-            factors = {role: np.ones(form.shape(role)) for role in form.factors}
+        if not (planted := plants(form)):
+            continue
+        factors = {role: np.ones(form.shape(role)) for role in form.factors}
+        for plant in planted:
             factors[form.factors[0]][tuple(plant.place[0])] = np.nan
             touched = np.isnan(reference(form, factors)[form.result])
-            assert touched.sum() == plant.touched > 0, form
-            assert touched[tuple(plant.reached.T)].all(), form
-            seen += 1
-    assert seen > 200
+            assert touched[tuple(plant.sampled.T)].all(), form
+        assert touched.sum() == count_touched(*planted) > 0, form
+        seen += 1
+    assert seen > 100

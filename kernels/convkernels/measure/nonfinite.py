@@ -16,10 +16,14 @@ class Plant(NamedTuple):
     place: Array
     """One place of the first factor."""
     value: float
-    reached: Array
-    """A sample of the outputs that it touches."""
-    touched: int
-    """How many it touches in all."""
+    touched: list[Array]
+    """The outputs that it touches are all combinations of these coordinates."""
+
+    @property
+    def sampled(self) -> Array:
+        """Some of the outputs that it touches."""
+        ranks = [np.linspace(0, axis.size - 1, _MOST_AN_AXIS, dtype=int) for axis in self.touched]
+        return grid([axis[rank] for axis, rank in zip(self.touched, ranks, strict=True)])
 
 
 def plants(form: Form) -> list[Plant]:
@@ -32,6 +36,13 @@ def plants(form: Form) -> list[Plant]:
     # An activation may turn Inf into a number, but none may do that to NaN.
     last_value = np.inf if form.activation == "identity" else np.nan
     return [_plant(form, False, np.nan), _plant(form, True, last_value)]
+
+
+def count_touched(first: Plant, last: Plant) -> int:
+    """The outputs that either touches."""
+    by_both = list(map(np.intersect1d, first.touched, last.touched))
+    sizes = [prod(axis.size for axis in axes) for axes in (first.touched, last.touched, by_both)]
+    return sizes[0] + sizes[1] - sizes[2]
 
 
 def _plant(form: Form, last: bool, value: float) -> Plant:
@@ -47,8 +58,7 @@ def _plant(form: Form, last: bool, value: float) -> Plant:
         position, joined = _joins(axis, form.factors[0], last, form.flip)
         place.append(position)
         reached.append(joined[form.result])
-    thinned = [axis[np.linspace(0, axis.size - 1, _MOST_AN_AXIS, dtype=int)] for axis in reached]
-    return Plant(np.array([place]), value, grid(thinned), prod(axis.size for axis in reached))
+    return Plant(np.array([place]), value, reached)
 
 
 def _landing(axis: Axis) -> tuple[Array, Array, Array]:

@@ -108,7 +108,7 @@ class Search:
             candidate = Candidate(description, plan, baseline)
             yield Attempt(description, self._limit_s(runs=2))
             run = self._verifier.runner(plan)
-            if target.kind == "cuda":
+            if target.kind == "cuda" and program.components:
                 run()  # Loads the library's kernels, which can wait for the whole stream.
             candidate.timings.append(self._device.time(run))
             if candidate.time_us < _SINGLE_RUN_US:
@@ -162,7 +162,7 @@ class Search:
 
     def _verify(self, candidate: Candidate) -> Steps:
         description, retractions = candidate.description, self._verifier.retractions
-        yield Attempt(description, self._limit_s(runs=7))
+        yield Attempt(description, self._limit_s(runs=6))
         with self._blaming(description.algorithm):
             alone = self._alone(description)
             verdict = self._verifier.verify(candidate.plan, description.attributes, alone)

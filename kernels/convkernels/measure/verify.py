@@ -15,7 +15,7 @@ from convkernels.form import Form, Role
 from convkernels.measure import places
 from convkernels.measure.cuda_probes import CudaProbes
 from convkernels.measure.memory import NAN_BYTE, Arena
-from convkernels.measure.nonfinite import plants
+from convkernels.measure.nonfinite import count_touched, plants
 from convkernels.measure.probes import NumpyProbes, Span, Tolerance
 from convkernels.measure.trials import ROUNDOFF, Trial, exact_trial, random_trial
 from convkernels.plan import Plan
@@ -191,21 +191,21 @@ class Verifier:
         return False
 
     def _spreads(self, plan: Plan) -> bool:
-        form, spreads = self.form, False
-        factor, result = form.factors[0], self._span(form.result)
+        form, result = self.form, self._span(self.form.result)
+        if not self._plants:
+            return False
         for plant in self._plants:
-            (original,) = self._gather(factor, plant.place)
-            self._scatter(factor, plant.place, plant.value)
-            self._run(plan, self._random)
-            self._scatter(factor, plant.place, original)
-            if np.isfinite(self._gather(form.result, plant.reached)).any():
+            self._scatter(form.factors[0], plant.place, plant.value)
+        self._run(plan, self._random)
+        self._loaded = None
+        for plant in self._plants:
+            if np.isfinite(self._gather(form.result, plant.sampled)).any():
                 raise WrongResult(f"loses an input's {plant.value} on the way to the output")
-            found = self._probes.mismatches(result, None, Tolerance())
-            samples = {index * form.batch // result.size for index in (found.first, found.last)}
-            if form.result != "w" and samples != {plant.place[0, 0]}:
-                raise WrongResult(f"spreads an input's {plant.value} to another sample")
-            spreads |= found.total > plant.touched
-        return spreads
+        found = self._probes.mismatches(result, None, Tolerance())
+        samples = {index * form.batch // result.size for index in (found.first, found.last)}
+        if form.result != "w" and samples != {self._plants[0].place[0, 0]}:
+            raise WrongResult("spreads an input's inf or nan to another sample")
+        return found.total > count_touched(*self._plants)
 
 
 def check(device: Device, form: Form, variant: Variant) -> Verdict:
