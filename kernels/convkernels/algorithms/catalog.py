@@ -91,6 +91,13 @@ def needs_device(variant: Variant) -> bool:
     )
 
 
+def is_slow_to_build(form: Form, variant: Variant) -> bool:
+    family = FAMILIES[variant.name]
+    if isinstance(family, Rewrite) and variant.inner:
+        return is_slow_to_build(family.inner_form(form, variant), variant.inner)
+    return family.is_slow_to_build(form, variant)
+
+
 def guesses(form: Form, target: Target) -> Iterator[Description]:
     """The variants that can be described without the device, best guess first."""
     naive = []

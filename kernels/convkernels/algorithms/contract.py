@@ -45,6 +45,10 @@ class Family(ABC):
         """The variants worth racing on a form that passed `check`, likeliest winner first."""
         return [Offer(Variant.of(self.name))]
 
+    def is_slow_to_build(self, form: Form, variant: Variant) -> bool:
+        """Whether a library compiles the variant while it is built, which cannot be done ahead."""
+        return False
+
     def refine(self, form: Form, target: Target, leader: Variant) -> Iterable[Variant]:
         """Neighbours of a variant that did well, which `effort=full` goes on to try."""
         return []

@@ -1,15 +1,23 @@
 """One tuning of one form: time the offers, race the contenders, verify whatever could win."""
 
-from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from convkernels.algorithms.catalog import describe, lower, menu, needs_device, outline, own_kernels
+from convkernels.algorithms.catalog import (
+    describe,
+    is_slow_to_build,
+    lower,
+    menu,
+    needs_device,
+    outline,
+    own_kernels,
+)
 from convkernels.algorithms.contract import Effort, Offer
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.devices.base import Device
 from convkernels.errors import DeviceLost, TooLarge, Unavailable
+from convkernels.floor import floor_us
 from convkernels.form import Form
 from convkernels.measure.race import Candidate, contenders, fastest_first, row
 from convkernels.measure.verify import Verifier
@@ -23,6 +31,7 @@ PRUNED = "effort=fast"
 
 # effort=fast gives up on a family once its best of this many tries is this far behind the leader.
 _HOPELESS = {1: 4.0, 2: 2.5, 4: 1.6}
+_NEAR_FLOOR = 1.25
 # effort=full does not verify a beaten candidate that is slower than both of these.
 _SLUGGISH_US, _SLUGGISH_FACTOR = 50_000, 10
 _SINGLE_RUN_US = 1_000
@@ -58,7 +67,6 @@ class Search:
         self._programs = dict(programs)
         self._patience_s = patience_s
         self._racing: list[Candidate] = []
-        self._tries: Counter[str] = Counter()
 
     def run(self) -> Steps:
         """Fills `rows`. Raises TooLarge and DeviceLost."""
@@ -89,13 +97,13 @@ class Search:
 
     def _enter_all(self, offers: Sequence[Offer]) -> Steps:
         """The naive algorithms are slow, so effort=fast leaves them for `_secure`."""
-        for offer in offers:
-            variant = offer.variant
-            if self._effort == "fast" and (self._is_naive(variant) or self._is_hopeless(variant)):
-                continue
-            is_library = needs_device(variant) and not variant.inner
-            others: list[Candidate | Result] = [*self._racing, *self._settled.values()]
-            yield from self._enter(variant, is_library and not any(c.baseline for c in others))
+        variants = [offer.variant for offer in offers]
+        first_choice = next((v for v in variants if needs_device(v) and not v.inner), None)
+        if any(result.baseline for result in self._settled.values()):
+            first_choice = None
+        for variant in variants:
+            if self._effort == "full" or not (self._is_naive(variant) or self._is_futile(variant)):
+                yield from self._enter(variant, variant == first_choice)
 
     def _enter(self, variant: Variant, baseline: bool = False) -> Steps:
         """Build a variant and give it a first time."""
@@ -114,7 +122,6 @@ class Search:
             if candidate.time_us < _SINGLE_RUN_US:
                 candidate.timings.append(self._device.time(run))
             self._racing.append(candidate)
-            self._tries[_lineage(variant)] += 1
 
     def _refine(self) -> Steps:
         """Climb from each of the leading variants through the neighbours that its family names."""
@@ -251,14 +258,24 @@ class Search:
         except Exception:
             return False
 
-    def _is_hopeless(self, variant: Variant) -> bool:
-        lineage = _lineage(variant)
-        kin = [c.time_us for c in self._racing if _lineage(c.description.algorithm) == lineage]
-        leader_us = min((candidate.time_us for candidate in self._racing), default=0)
-        return bool(kin) and any(
-            self._tries[lineage] >= tries and min(kin) > factor * leader_us
-            for tries, factor in _HOPELESS.items()
-        )
+    def _is_futile(self, variant: Variant) -> bool:
+        """Whether its family has fallen far behind, or it is slow to build with little to gain."""
+        if not self._racing:
+            return False
+        leader_us = min(candidate.time_us for candidate in self._racing)
+        kin = [
+            c.time_us
+            for c in self._racing
+            if _lineage(c.description.algorithm) == _lineage(variant)
+        ]
+        if any(
+            len(kin) >= tries and min(kin) > lag * leader_us for tries, lag in _HOPELESS.items()
+        ):
+            return True
+        with suppress(Unavailable):
+            near_floor = leader_us < _NEAR_FLOOR * floor_us(self._form, self._device.target)
+            return near_floor and is_slow_to_build(self._form, variant)
+        return False
 
     def _limit_s(self, runs: int) -> float:
         target, form = self._device.target, self._form

@@ -18,8 +18,8 @@ from convkernels.algorithms.cudnn.plans import (
     MODES,
     built,
     has_numbered_knobs,
-    is_deterministic,
     listed,
+    notes,
 )
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
@@ -69,6 +69,9 @@ class Cudnn(Algorithm):
                     seen.add(variant)
                     yield Offer(variant, len(seen) <= _PROMISING_PLANS)
 
+    def is_slow_to_build(self, form: Form, variant: Variant) -> bool:
+        return notes(form, variant).compiled_at_run_time
+
     def refine(self, form: Form, target: Target, leader: Variant) -> Iterator[Variant]:
         """The leader with one knob changed, to the values nearest its own."""
         if has_numbered_knobs(leader):
@@ -86,7 +89,7 @@ class Cudnn(Algorithm):
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
         found: set[Attribute] = {"usable_depend_on_shape", "accuracy_depend_on_batch"}
-        return found | {"reproducible"} if is_deterministic(form, variant) else found
+        return found | {"reproducible"} if notes(form, variant).deterministic else found
 
     def lower(self, program: Program, form: Form, views: Views, variant: Variant) -> None:
         for role, view in views.items():

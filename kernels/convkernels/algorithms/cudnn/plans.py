@@ -8,7 +8,7 @@ knobs, as `k5=3`, and are replayed by finding those in the heuristics' lists.
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from convkernels.algorithms.cudnn.graph import declining, operation_graph
 from convkernels.algorithms.cudnn.library import Handle, current_handle, frontend
@@ -43,13 +43,22 @@ def built(
     return graph, index
 
 
-def is_deterministic(form: Form, variant: Variant) -> bool:
-    """Notes belong to the engine, so one answer serves all its plans."""
-    known, engine = _determinism_by_engine(form), variant["engine"]
+class Notes(NamedTuple):
+    deterministic: bool
+    compiled_at_run_time: bool
+
+
+def notes(form: Form, variant: Variant) -> Notes:
+    """They belong to the engine, so one answer serves all its plans."""
+    known, engine = _notes_by_engine(form), variant["engine"]
     if engine not in known:
         with declining():
             graph, index = _replayed(form, form.views(), variant, current_handle())
-            known[engine] = index in _without_notes(graph, ["NONDETERMINISTIC"])
+            behaviour = graph.get_behavior_notes_for_plan_at_index(index)
+            known[engine] = Notes(
+                index in _without_notes(graph, ["NONDETERMINISTIC"]),
+                frontend().behavior_note.RUNTIME_COMPILATION in behaviour,
+            )
     return known[engine]
 
 
@@ -58,7 +67,7 @@ def has_numbered_knobs(variant: Variant) -> bool:
 
 
 @lru_cache(maxsize=16)
-def _determinism_by_engine(form: Form) -> dict[int, bool]:
+def _notes_by_engine(form: Form) -> dict[int, Notes]:
     return {}
 
 
@@ -96,27 +105,27 @@ def _replayed(form: Form, views: Views, variant: Variant, handle: Handle) -> tup
 
 
 def _imprecise_notes(form: Form) -> list[str]:
-    notes = ["DOWN_CONVERT_INPUTS"]
+    names = ["DOWN_CONVERT_INPUTS"]
     if form.compute != "float16":
-        notes.append("REDUCED_PRECISION_REDUCTION")
+        names.append("REDUCED_PRECISION_REDUCTION")
     if (form.dtype, form.compute) == ("float32", "float32"):
-        notes.append("TENSOR_CORE")
+        names.append("TENSOR_CORE")
     if form.x_per_group * form.y_per_group * form.taps < _WEIGHTS_THAT_REPAY_A_TRANSFORM:
-        notes += ["FFT", "WINOGRAD"]
-    return notes
+        names += ["FFT", "WINOGRAD"]
+    return names
 
 
-def _deselect(graph: Any, notes: Sequence[str]) -> None:
-    graph.deselect_numeric_notes([getattr(frontend().numerical_note, note) for note in notes])
+def _deselect(graph: Any, names: Sequence[str]) -> None:
+    graph.deselect_numeric_notes([getattr(frontend().numerical_note, note) for note in names])
 
 
-def _without_notes(graph: Any, notes: Sequence[str]) -> list[int]:
+def _without_notes(graph: Any, names: Sequence[str]) -> list[int]:
     """The plans that have none of some numerical notes. It leaves the graph unable to build any.
 
     The frontend shows notes only by refusing to build. It looks at them before the workspace, so
     under a limit that nothing meets, the wording of its refusal tells, and nothing is built.
     """
-    _deselect(graph, notes)
+    _deselect(graph, names)
     graph.deselect_workspace_greater_than(-1)
     found = []
     for index in range(graph.get_execution_plan_count()):
