@@ -17,21 +17,22 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
     const uint32 row = index / PIECES, step = row % ROWS / Height::UNROLL;
     const uint32 pair = (first_channel + row / ROWS * VECTOR) * FAN_IN + step / CHUNKS;
     const Chunk chunk = Chunk::of(step % CHUNKS);
-    const int start = chunk.column * Width::UNROLL,
-              first = int(index % PIECES) * OCTET_COLUMNS - MARGIN - SKIP;
-    const T* const from =
-        w + filter_offset(pair, chunk.depth, chunk.row * Height::UNROLL + row % Height::UNROLL,
-                          start + first);
+    const int tap_row = chunk.row * Height::UNROLL + row % Height::UNROLL;
+    const int start = chunk.column * Width::UNROLL;
+    const int first = int(index % PIECES) * OCTET_COLUMNS - MARGIN - SKIP;
+    // The last chunks reach past the window, with zeros.
+    const uint32 taps = tap_row < Height::WINDOW ? min(Width::UNROLL, Width::WINDOW - start) : 0;
+    const T* const from = w + filter_offset(pair, chunk.depth, tap_row, start + first);
     const auto tap = [&](int i, int channel) -> uint32 {
-      const bool exists = uint32(first + i) < min(Width::UNROLL, Width::WINDOW - start);
-      return exists ? from[channel * W_STRIDE[0] + i * (REVERSED ? -1 : 1) * W_STRIDE[4]].bits : 0;
+      const auto offset = channel * W_STRIDE[0] + i * (REVERSED ? -1 : 1) * W_STRIDE[4];
+      return uint32(first + i) < taps ? from[offset].bits : 0;
     };
     Vector<uint32, OCTET_COLUMNS * WORDS> pairs;
 #pragma unroll
     for (int k = 0; k < OCTET_COLUMNS * WORDS; ++k) {
       const int i = k / WORDS, channel = k % WORDS * 2;
-      pairs.at[k] = tap(i, channel) | (CHANNELS_LAST ? tap(i, channel + 1) : tap(i + 1, channel))
-                                          << 16;
+      const uint32 next = CHANNELS_LAST ? tap(i, channel + 1) : tap(i + 1, channel);
+      pairs.at[k] = tap(i, channel) | next << 16;
     }
     reinterpret_cast<decltype(pairs)*>(filters)[index] = pairs;
   }

@@ -67,9 +67,9 @@ class BandedTile(Tile):
     @property
     def products(self) -> int:
         _, height, width = self.sweeps
-        # With the reads and moves around it, each costs the compiler as much as six FMAs.
+        # With the reads and moves around it, each costs the compiler as much as eight FMAs.
         return (
-            6 * height.tile * height.unroll * width.tile // self._octet * self._strips * self._words
+            8 * height.tile * height.unroll * width.tile // self._octet * self._strips * self._words
         )
 
     @property

@@ -34,9 +34,7 @@ class Arrangement(NamedTuple):
 def plain(schedule: Schedule) -> Arrangement:
     """Without padding, and with the hope that it needs none. Far quicker than `arrange`."""
     placements = [
-        Placement(schedule.box(side), _least_cycles(side))
-        if side.staged
-        else _place(schedule, side, WIDTH)
+        Placement(schedule.box(side), _least_cycles(side), _likely_sectors(schedule, side))
         for side in schedule.sides
     ]
     return Arrangement(WIDTH, *placements)
@@ -57,6 +55,16 @@ def arrange(schedule: Schedule) -> Arrangement:
 
 def _least_cycles(side: Side) -> int:
     return ceil_div(side.access_bytes, _BANK_BYTES)
+
+
+def _likely_sectors(schedule: Schedule, side: Side) -> int:
+    tile, width = schedule.tile, schedule.tile.sweeps[2]
+    if tile.seat_threads == WARP:
+        return WARP if tile.vector > 1 else WARP // 4
+    if tile.form.layout == "channels_last" or width.spacing > 1:
+        return side.access_bytes
+    columns = width.tile * width.up // width.down if side.is_source else width.tile
+    return min(WARP, columns * side.view.item_bytes)
 
 
 def _place(schedule: Schedule, side: Side, lead: int) -> Placement:

@@ -24,39 +24,43 @@ _CACHED_INSTRUCTIONS = 2000
 class Prices(NamedTuple):
     """Fitted to cold timings on an H100: cycles, or factors on what was counted."""
 
-    softness: float = 5.29
-    launch: float = 3700
-    second_launch: float = 6710
-    partial_byte: float = 0.672
-    cold_instruction: float = 1.4
-    uncached_code: float = 0.178
-    uncached_code_alone: float = 0.0309
-    few_warps: float = 0.0502
-    uneven_warps: float = 0.997
-    issue: float = 1.16
-    skipped_rows: float = 0.654
-    box: float = 20.2
-    copy: float = 2.29
-    product: float = 3.0
-    transpose: float = 1.0
-    shared: float = 0.935
+    softness: float = 3.93
+    launch: float = 5310
+    second_launch: float = 5790
+    partial_byte: float = 0.769
+    cold_instruction: float = 1.11
+    uncached_code: float = 0.222
+    uncached_code_alone: float = 0.0353
+    few_warps: float = 0.0534
+    few_band_warps: float = 0.171
+    uneven_warps: float = 0.979
+    issue: float = 1.1
+    skipped_rows: float = 0.556
+    box: float = 3.73
+    copy: float = 2.05
+    product: float = 4.24
+    transpose: float = 0.928
+    shared: float = 0.958
     direct_read: float = 1.51
-    setup: float = 0.937
-    adding_up: float = 2.05
-    fill: float = 0.563
-    drain: float = 0.192
-    unpipelined: float = 0.115
-    read_byte: float = 0.993
-    written_byte: float = 0.94
-    short_runs: float = 5.66
-    imbalance: float = 0.101
-    long_life: float = 0.0234
-    sector: float = 0.495
-    line: float = 2.2
-    scattered_sector: float = 2.34
-    memory_latency: float = 2440
-    direct_latency: float = 46.9
-    dependent_issue: float = 1.83
+    setup: float = 0.668
+    band_setup: float = 8.98
+    adding_up: float = 2.81
+    fill: float = 0.493
+    drain: float = 0.0785
+    unpipelined: float = 0.0882
+    read_byte: float = 0.979
+    written_byte: float = 0.915
+    short_runs: float = 6.4
+    imbalance: float = 0.0513
+    long_life: float = 0.0144
+    sector: float = 0.217
+    line: float = 2.14
+    scattered_sector: float = 2.48
+    memory_latency: float = 1990
+    direct_latency: float = 33.5
+    direct_wait: float = 128
+    dependent_shared: float = 0.673
+    dependent_issue: float = 1.25
 
 
 PRICES = Prices()
@@ -104,10 +108,8 @@ def load(schedule: Schedule, gpu: Gpu, exact: bool) -> Load | None:
     resident = schedule.resident_blocks(schedule.shared_bytes(source, tiled), gpu.shared_bytes)
     if not resident:
         return None
-    work, spots = (
-        _work(tile, (schedule.sides[0].grain, schedule.sides[1].grain)),
-        prod(schedule.spots),
-    )
+    work = _work(tile, (schedule.sides[0].grain, schedule.sides[1].grain))
+    spots = prod(schedule.spots)
     turns = ceil_div(spots, p.slots * tile.seat_tiles) / (tile.chunks if gradient else 1)
     turns *= _divergence(schedule)
 
@@ -154,74 +156,73 @@ def _copy_instructions(box: Box, stored: bool) -> float:
 
 
 def time_us(load: Load, run: int, gpu: Gpu, prices: Prices = PRICES) -> float:
-    schedule, work = load.schedule, load.work
-    form, tile, p = schedule.form, schedule.tile, schedule.parameters
-    gradient, warps, sms = form.result == "w", schedule.threads // WARP, gpu.sm_count
-    bytes_a_cycle = gpu.bytes_a_cycle
-    splits, columns = (
-        ceil_div(schedule.box_count, run),
-        schedule.channel_blocks * schedule.chunk_blocks,
-    )
-    blocks = ceil_div(splits * columns, sms)
-    together = min(blocks, load.resident)
-    boxes = blocks * schedule.box_count / splits
+    schedule, tile = load.schedule, load.schedule.tile
+    stages, gradient = schedule.parameters.stages, tile.form.result == "w"
+    splits = ceil_div(schedule.box_count, run)
+    columns = schedule.channel_blocks * schedule.chunk_blocks
+    # Of the busiest SM.
+    blocks = ceil_div(splits * columns, gpu.sm_count)
+    together, boxes = min(blocks, load.resident), blocks * schedule.box_count / splits
+    warps = schedule.threads // WARP
 
-    # Instructions of one warp: for a box, and once.
-    uniform_rows = p.stages and form.layout == "channels_last" and schedule.lanes >= WARP
-    skipped = prices.skipped_rows * work.padded_share if uniform_rows else 0
-    per_box = load.turns * (work.instructions * (1 - skipped) + prices.product * work.products)
-    per_box += prices.box + prices.copy * load.copy_instructions / warps
-    taps = p.channels * form.taps * tile.fans[0] / schedule.threads
-    once = (
-        prices.adding_up * (60 + 6 * tile.taps + 16 * taps)
-        if gradient
-        else prices.setup * (60 + 6 * taps)
-    )
-
-    active = together * warps
-    uncached = prices.uncached_code if together > 1 else prices.uncached_code_alone
-    slowdown = prices.issue * (
-        1 + uncached * min(1.5, max(0, work.code / _CACHED_INSTRUCTIONS - 1))
-    )
-    slowdown *= (1 + prices.few_warps * 4 / active) * (
-        4 * ceil_div(active, 4) / active
-    ) ** prices.uneven_warps
-    issue = slowdown * warps / 4 * (blocks * once + boxes * per_box)
-    shared = load.shared_cycles + prices.transpose * warps * load.turns * work.transposes
+    once, per_box = _instructions(load, prices)
+    issue = _slowdown(load, together, prices) * warps / 4 * (blocks * once + boxes * per_box)
+    shared = load.shared_cycles + prices.transpose * warps * load.turns * load.work.transposes
     shared = boxes * (prices.shared * shared + prices.direct_read * load.direct_cycles)
-
     l2_a_box = prices.sector * load.sectors + prices.line * load.lines
     l2_a_box += prices.scattered_sector * load.scattered_sectors
+
     written = 0 if gradient else schedule.tiled_view.nbytes
-    memory = (
-        prices.read_byte * (form.nbytes - written) + prices.written_byte * written
-    ) / bytes_a_cycle
-    memory *= (blocks * run * sms / (schedule.box_count * columns)) ** prices.imbalance
+    memory = prices.read_byte * (tile.nbytes - written) + prices.written_byte * written
+    memory *= (blocks * run * gpu.sm_count / (schedule.box_count * columns)) ** prices.imbalance
     memory *= (1 + prices.short_runs / load.run_bytes) * (1 + prices.long_life * together / blocks)
+    memory /= gpu.bytes_a_cycle
+
+    busy, wait = prices.dependent_issue * per_box, prices.memory_latency + l2_a_box / 2
+    busy += prices.dependent_shared * shared / boxes
+    if stages == 0:
+        step = busy + load.turns * (
+            prices.direct_wait + prices.direct_latency * load.work.source_reads
+        )
+    else:
+        step = busy + wait if stages == 1 else max(busy, wait / (stages - 1))
+    life = run * step + prices.dependent_issue * once + prices.memory_latency
 
     # Nothing is computed until the first boxes arrive, and nothing arrives during the last.
-    fill = prices.fill * together * load.staged_bytes * sms / bytes_a_cycle
-    drain = prices.drain * active * per_box / 4
-    serial = prices.unpipelined * min(issue, memory) / together if p.stages < 2 else 0
-    busy, wait = prices.dependent_issue * per_box, prices.memory_latency + l2_a_box / 2
-    if p.stages == 0:
-        life = run * (busy + prices.direct_latency * load.turns * work.source_reads)
-    else:
-        life = run * (busy + wait if p.stages == 1 else max(busy, wait / (p.stages - 1)))
-    latency = ceil_div(blocks, together) * (
-        life + prices.dependent_issue * once + prices.memory_latency
-    )
-
-    bounds = (
-        issue + fill + serial,
-        shared + fill + serial,
-        boxes * l2_a_box + drain,
-        memory + drain,
-        latency,
-    )
-    cycles: float = sum(bound**prices.softness for bound in bounds) ** (1 / prices.softness)
-    cycles += prices.launch + prices.cold_instruction * work.code
+    fill = prices.fill * together * load.staged_bytes * gpu.sm_count / gpu.bytes_a_cycle
+    drain = prices.drain * together * warps * per_box / 4
+    idle = fill + (prices.unpipelined * min(issue, memory) / together if stages < 2 else 0)
+    bounds = issue + idle, shared + idle, boxes * l2_a_box + drain, memory + drain
+    softened = sum(n**prices.softness for n in (*bounds, ceil_div(blocks, together) * life))
+    cycles: float = softened ** (1 / prices.softness)
+    cycles += prices.launch + prices.cold_instruction * load.work.code
     if gradient and splits > 1:
-        partial_bytes = 4 * splits * tile.channels * form.taps
-        cycles += prices.second_launch + prices.partial_byte * partial_bytes / bytes_a_cycle
+        partial_bytes = 4 * splits * tile.channels * tile.form.taps
+        cycles += prices.second_launch + prices.partial_byte * partial_bytes / gpu.bytes_a_cycle
     return cycles / gpu.cycles_a_us
+
+
+def _instructions(load: Load, prices: Prices) -> tuple[float, float]:
+    """That a warp issues once, and for each box."""
+    schedule, work = load.schedule, load.work
+    form, tile, p = schedule.form, schedule.tile, schedule.parameters
+    skips_rows = p.stages and form.layout == "channels_last" and schedule.lanes >= WARP
+    kept = 1 - prices.skipped_rows * work.padded_share if skips_rows else 1
+    per_box = load.turns * (work.instructions * kept + prices.product * work.products)
+    per_box += prices.box + prices.copy * load.copy_instructions * WARP / schedule.threads
+    taps = p.channels * form.taps * tile.fans[0] / schedule.threads
+    if form.result == "w":
+        return prices.adding_up * (60 + 6 * tile.taps + 16 * taps), per_box
+    setup = prices.setup if tile.seat_threads == 1 else prices.band_setup
+    return setup * (60 + 6 * taps), per_box
+
+
+def _slowdown(load: Load, together: int, prices: Prices) -> float:
+    """The cycles that a scheduler takes for each instruction."""
+    warps = together * load.schedule.threads // WARP
+    # Warps of one block run in step, and so share what they fetch of a long loop.
+    uncached = prices.uncached_code if together > 1 else prices.uncached_code_alone
+    fetching = 1 + uncached * min(1.5, max(0, load.work.code / _CACHED_INSTRUCTIONS - 1))
+    few_warps = prices.few_warps if load.schedule.tile.seat_threads == 1 else prices.few_band_warps
+    uneven: float = (4 * ceil_div(warps, 4) / warps) ** prices.uneven_warps
+    return prices.issue * fetching * (1 + few_warps * 4 / warps) * uneven

@@ -19,6 +19,7 @@ from convkernels.variant import Attribute, Variant
 
 # With one group and more channels than this, a matrix product is the better tool.
 _MOST_UNGROUPED_CHANNELS = 8
+_PROMISING_MARGIN = 1.2
 
 
 class Depthwise(Algorithm):
@@ -35,7 +36,7 @@ class Depthwise(Algorithm):
         "run": range(1, 2**30),
     }
     tile: ClassVar[type[Tile]] = RegisterTile
-    offered: ClassVar[int] = 14
+    offered: ClassVar[int] = 12
     promising: ClassVar[int] = 4
 
     def check(self, form: Form, target: Target) -> None:
@@ -46,8 +47,17 @@ class Depthwise(Algorithm):
             raise Unavailable("needs the asynchronous copies of sm_80")
 
     def offers(self, form: Form, target: Target) -> Iterable[Offer]:
-        found = search.shortlist(self.tile, form.linear(), Gpu.of(target), self.offered)
-        return [Offer(self._variant(e.parameters), i < self.promising) for i, e in enumerate(found)]
+        """Where the other family is clearly faster, fewer of this one's are worth a try."""
+        found = self._shortlist(form, target)
+        # Callers who exclude `spreads_nonfinite` need a register tile whatever it costs.
+        if found and self.tile is RegisterTile:
+            yield Offer(self._variant(found[0].parameters))
+        rivals = [family()._shortlist(form, target)[:1] for family in (Depthwise, DepthwiseBanded)]
+        best_us = min((e.time_us for rival in rivals for e in rival), default=0)
+        for rank, estimate in enumerate(found):
+            promising = rank < self.promising and estimate.time_us < _PROMISING_MARGIN * best_us
+            if rank or self.tile is not RegisterTile:
+                yield Offer(self._variant(estimate.parameters), promising)
 
     def refine(self, form: Form, target: Target, leader: Variant) -> Iterable[Variant]:
         schedule = Schedule.of(self.tile, form, form.views(), Parameters(**leader.parameters))
@@ -68,6 +78,13 @@ class Depthwise(Algorithm):
         launcher = Launcher(program, schedule)
         (launcher.filter_gradient if form.result == "w" else launcher.apply_filter)(views)
 
+    def _shortlist(self, form: Form, target: Target) -> list[search.Estimate]:
+        try:
+            self.check(form, target)
+        except Unavailable:
+            return []
+        return search.shortlist(self.tile, form.linear(), Gpu.of(target), self.offered)
+
     def _variant(self, parameters: Parameters) -> Variant:
         return Variant.of(self.name, **parameters._asdict())
 
@@ -77,10 +94,12 @@ class DepthwiseBanded(Depthwise):
     summary = "Depthwise layers with large windows on the tensor cores, as banded matrices."
     dtypes = ("float16", "bfloat16")
     tile = BandedTile
-    offered, promising = 8, 2
+    offered, promising = 10, 3
 
     def check(self, form: Form, target: Target) -> None:
         super().check(form, target)
+        if form.dtype not in self.dtypes:
+            raise Unavailable(f"does not take {form.dtype}")
         if form.axes[-1].window < 3 or form.taps < 12:
             raise Unavailable("gains nothing on so small a window")
         vector = 2 if form.layout == "channels_last" else 1

@@ -8,6 +8,7 @@ from math import gcd
 from convkernels.algorithms.depthwise import boxes
 from convkernels.algorithms.depthwise.sweep import Sweep, ceil_div
 from convkernels.algorithms.depthwise.tile import Pair, Shape, Tile, Work
+from convkernels.errors import Unavailable
 from convkernels.form import Form
 from convkernels.view import View
 from convkernels.vocabulary import ITEM_BYTES
@@ -36,6 +37,12 @@ class RegisterTile(Tile):
                 for tile_h in (height.sides(unroll_h, 8) if unroll_h == height.window else [1])
                 for tile_w in width.sides(unroll_w, 16 if form.rank > 1 else 32)
             ]
+
+    def check(self) -> None:
+        super().check()
+        height = self.sweeps[1]
+        if height.window % height.unroll and self.form.result != "w":
+            raise Unavailable("needs the window's height in equal chunks")
 
     @property
     def products(self) -> int:

@@ -1,7 +1,7 @@
 """The schedules worth timing for a form: tiles first, then a descent through blocks of each."""
 
-from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from math import log2, prod
@@ -17,8 +17,9 @@ from convkernels.vocabulary import ITEM_BYTES
 
 _TILES, _DESCENTS = 20, 8
 _MOST_SPOTS = 1024
+_NEIGHBOUR_MARGIN, _NO_WORKSPACE_MARGIN = 1.15, 25
 # The model errs most between kinds of schedule, so each trait that is already on the list costs.
-_REPEAT_PENALTY = 0.012
+_REPEAT_PENALTY = 0.015
 
 
 class Estimate(NamedTuple):
@@ -53,23 +54,28 @@ def shortlist(kind: type[Tile], form: Form, gpu: cost.Gpu, count: int) -> list[E
     pool = [estimate for space in spaces for estimate in space.estimates.values() if estimate]
     found = _varied(pool, gpu, count)
     if form.result == "w" and found and all(e.run < e.schedule.box_count for e in found):
-        # One that needs no workspace. Narrow blocks of channels keep more SMs busy.
-        whole = [_estimate(e.schedule, gpu, e.schedule.box_count) for e in pool]
-        found += _varied([estimate for estimate in whole if estimate], gpu, 1, whole=True)
+        # One that needs no workspace, if there are channels enough to keep a fair part of the GPU busy.
+        widest = sorted(pool, key=lambda e: (-e.schedule.channel_blocks, e.time_us))[:24]
+        whole = filter(None, [_estimate(e.schedule, gpu, e.schedule.box_count) for e in widest])
+        bearable = [e for e in whole if e.time_us < _NO_WORKSPACE_MARGIN * found[0].time_us]
+        found += _varied(bearable, gpu, 1, whole=True)
     return found
 
 
-def neighbours(schedule: Schedule, gpu: cost.Gpu) -> Iterator[Parameters]:
-    """Other runs, which need no compiling, and one stage more and less."""
-    p = schedule.parameters
-    if load := cost.load(schedule, gpu, exact=True):
-        yield from (p._replace(run=run) for run in sorted(_runs(load, gpu)) if run != p.run)
+def neighbours(schedule: Schedule, gpu: cost.Gpu) -> list[Parameters]:
+    """Other runs, which need no compiling, and a stage more or less, unless clearly slower."""
+    p, load = schedule.parameters, cost.load(schedule, gpu, exact=True)
+    if not load:
+        return []
+    found = [
+        Estimate(cost.time_us(load, run, gpu), schedule, run, True)
+        for run in _runs(load, gpu, (1, 2, 3, 6))
+    ]
     for stages in {max(1, p.stages - 1), min(4, p.stages + 1)} - {p.stages}:
-        other = Schedule(
-            schedule.tile, p._replace(stages=stages), schedule.source_view, schedule.tiled_view
-        )
-        if estimate := _estimate(other, gpu, exact=True):
-            yield estimate.parameters
+        other = replace(schedule, parameters=p._replace(stages=stages))
+        found += filter(None, [_estimate(other, gpu, exact=True)])
+    limit_us = _NEIGHBOUR_MARGIN * cost.time_us(load, p.run, gpu)
+    return [e.parameters for e in found if e.time_us <= limit_us and e.parameters != p]
 
 
 def _estimate(
@@ -85,12 +91,12 @@ def _estimate(
     return Estimate(time_us, schedule, run, exact)
 
 
-def _runs(load: cost.Load, gpu: cost.Gpu) -> set[int]:
+def _runs(load: cost.Load, gpu: cost.Gpu, waves: tuple[int, ...] = (1, 3)) -> set[int]:
     """The runs that matter are those that just fill the GPU once or a few times over."""
     schedule = load.schedule
     count, columns = schedule.box_count, schedule.channel_blocks * schedule.chunk_blocks
     room = load.resident * gpu.sm_count
-    runs = {ceil_div(count, max(1, waves * room // columns)) for waves in (1, 3)}
+    runs = {ceil_div(count, max(1, n * room // columns)) for n in waves}
     return runs | {count if schedule.form.result == "w" else 1}
 
 

@@ -175,7 +175,7 @@ INLINE void for_each_box(const Seat& seat, Fetch fetch, Prepare prepare, Work wo
 }
 
 // Finds a box's `index`-th tile, and returns whether there is one. Tiles are counted along axis
-// LEAD first, which schedule.py picks to keep a warp's reads in different banks.
+// LEAD first, which banks.py picks to keep a warp's reads in different banks.
 INLINE bool find_tile(const Seat& seat, const Point& corner, uint32 index, Point& origin) {
   uint32 spot[4], rest = index / SPOTS[LEAD];
   spot[LEAD] = index % SPOTS[LEAD];

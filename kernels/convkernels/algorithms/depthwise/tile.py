@@ -63,8 +63,6 @@ class Tile(ABC):
         tile.check()
         if not (height.keeps_phase and width.keeps_phase):
             raise Unavailable("needs a tile that is a multiple of the stride")
-        if height.window % height.unroll and form.result != "w":
-            raise Unavailable("needs the window's height in equal chunks")
         too_wide = max(height.span, width.span) > _MAX_SPAN
         if too_wide or tile.products > _MAX_PRODUCTS or tile.registers > _MAX_REGISTERS:
             raise Unavailable("has too large a tile for this window")
@@ -98,6 +96,11 @@ class Tile(ABC):
     def channels(self) -> int:
         """What lanes count: the result's channels, or for a filter the pairs of channels."""
         return self.form.groups * (prod(self.fans) if self.form.result == "w" else self.fans[1])
+
+    @cached_property
+    def nbytes(self) -> int:
+        """Of all the form's tensors."""
+        return self.form.nbytes
 
     @cached_property
     def chunks(self) -> int:
