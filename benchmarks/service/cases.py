@@ -119,7 +119,7 @@ def batch(server: Server, results: int) -> Iterator[Row]:
         return seconds(call)
 
     def singly() -> float:
-        return 1000 * median(seconds(partial(wire.call, _uncached(n))) for n in numbers())
+        return sum(seconds(partial(wire.call, _uncached(number))) for number in numbers())
 
     assert wire.call("/best", _body(range(1000))).count(b'"measured"') == 1000
     one, many = interleaved(5, together, singly)

@@ -72,6 +72,8 @@ class Settings(BaseSettings):
     """How long one /run may hold the device."""
     max_runs: PositiveInt = 64
     """Calls of /run that one front end has under way."""
+    max_silence_s: PositiveFloat = 60
+    """How long a caller may pause in sending a body, or in reading the tensors of a /run."""
     max_wait_s: PositiveFloat = 3600
     """The longest `wait` of /tune."""
 

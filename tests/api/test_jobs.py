@@ -1,4 +1,5 @@
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -93,7 +94,7 @@ def test_a_server_that_stops_answers_those_who_wait(tmp_path):
 
 
 def test_limits(tmp_path):
-    limits = {"max_body_bytes": 2000, "max_problems": 4, "max_queued_tasks": 5}
+    limits = {"max_body_bytes": 2000, "max_problems": 4, "max_queued_tasks": 5, "max_runs": 1}
     limits |= {"max_import_bytes": 2000, "max_tensor_bytes": 10**6, "max_run_s": 1e-5}
     with stage(tmp_path, **limits) as staged:
         http = staged.server.http
@@ -122,3 +123,8 @@ def test_limits(tmp_path):
         assert run(10**5).json()["code"] == "too_slow"
         idle = run(0)
         assert (idle.status_code, idle.json()["code"]) == (503, "no_worker")
+        with socket.create_connection(("127.0.0.1", http.base_url.port)) as held:
+            held.sendall(b"POST /run HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n")
+            held.sendall(b"Expect: 100-continue\r\n\r\n")
+            assert held.recv(12) == b"HTTP/1.1 100"
+            assert run(0).json()["code"] == "busy"

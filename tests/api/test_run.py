@@ -1,5 +1,6 @@
 import json
 import random
+import socket
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from convkernels.variant import Variant
 from convtune.schemas import ALGORITHM_HEADER, SAFETENSORS, TIME_HEADER
 from convtune.tensor_files import as_lists, pack, unpack
 from tests.problems import random_problem
+from tests.servers import serve, wait_for
 
 PAIRS = {"input": [1, 1, 4], "filter": [1, 1, 2]}
 TENSORS = {"input": [[[1, 2, 3, 4]]], "filter": [[[1, 10]]]}
@@ -185,3 +187,22 @@ def test_a_long_body_of_the_wrong_length(server, change):
     assert (response.status_code, response.json()["field"]) == (422, "body")
     output = unpack(run_bytes(server, problem, content).content)["output"]
     assert np.array_equal(output[0, 0], np.arange(0, 2**21, 2))
+
+
+def test_a_caller_that_stalls_holds_its_place_only_for_a_while(tmp_path):
+    wide = Problem.parse(PAIRS | {"padding": 2**22})
+    content = pack(arrays())
+    head = (
+        f"POST /run?key={wide.key} HTTP/1.1\r\nHost: localhost\r\n"
+        f"Content-Length: {len(content)}\r\n\r\n"
+    ).encode()
+    with serve(tmp_path, max_runs=1, max_silence_s=2) as server:
+        address = ("127.0.0.1", server.http.base_url.port)
+        with socket.create_connection(address) as half_sent:
+            half_sent.sendall(head + content[:-1])
+            assert half_sent.recv(12) == b"HTTP/1.1 408"
+        wait_for(lambda: run(server).is_success)
+        with socket.create_connection(address) as unread:
+            unread.sendall(head + content)
+            assert unread.recv(12) == b"HTTP/1.1 200"
+            wait_for(lambda: run(server).is_success)

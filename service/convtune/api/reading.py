@@ -1,5 +1,6 @@
 """Queries and bodies, read strictly and within their limits."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, TypeVar
@@ -10,7 +11,8 @@ from starlette.requests import Request
 
 from convkernels.errors import InvalidProblem
 from convkernels.problem import Problem
-from convtune.api.errors import too_large
+from convtune.api.errors import Rejected, too_large
+from convtune.api.service import Service
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -57,12 +59,20 @@ async def chunks_of(request: Request, limit_bytes: int) -> AsyncIterator[bytes]:
     refusal = too_large(f"the body is larger than this call's limit of {limit_bytes:,} bytes")
     if int(request.headers.get("content-length", 0)) > limit_bytes:
         raise refusal
-    received = 0
-    async for chunk in request.stream():
+    received, stream = 0, request.stream()
+    while chunk := await _next(stream, Service.of(request).settings.max_silence_s):
         received += len(chunk)
         if received > limit_bytes:
             raise refusal
         yield chunk
+
+
+async def _next(stream: AsyncIterator[bytes], within_s: float) -> bytes:
+    try:
+        async with asyncio.timeout(within_s):
+            return await anext(stream, b"")
+    except TimeoutError:
+        raise Rejected(408, "stalled", f"no part of the body came for {within_s:g} s") from None
 
 
 async def read_body(request: Request, limit_bytes: int) -> bytes:

@@ -62,7 +62,10 @@ class Service:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.refresh()
-        gc.freeze()  # A full collection stalls every request, and most objects are the imports'.
+        # A collection stalls every request. Skip the imports' objects, and let a request's own die
+        # by their reference counts first.
+        gc.freeze()
+        gc.set_threshold(50_000)
         follower = asyncio.create_task(self._follow())
         try:
             async with aiohttp.ClientSession() as self.to_workers:

@@ -1,13 +1,15 @@
 """`/run`."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from math import prod
 from typing import Annotated, NamedTuple
 
 from anyio import to_thread
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
+from starlette.types import Message, Send
 
 from convkernels.errors import InvalidProblem
 from convkernels.floor import floor_us
@@ -82,7 +84,7 @@ async def run(request: Request, until_sent: Annotated[AsyncExitStack, Depends(_s
     if "safetensors" in kind or "octet-stream" in kind or (named and "json" not in kind):
         asked = await _read_safetensors(request, query)
         variant, reply = await until_sent.enter_async_context(_running(service, asked))
-        return _as_safetensors(asked.problem, variant, reply)
+        return _Safetensors(asked.problem, variant, reply, service.settings)
     options = validated(schemas.RunOptions, query)
     body = await read_body(request, service.settings.max_body_bytes)
     asked = await to_thread.run_sync(_read_json, service.settings, body, options)
@@ -171,18 +173,30 @@ def _as_json(problem: Problem, variant: Variant, time_us: float, content: bytes)
     return Response(result.model_dump_json(), media_type="application/json")
 
 
-def _as_safetensors(problem: Problem, variant: Variant, reply: Reply) -> Response:
-    algorithm, time_us = str(variant), str(reply.time_us)
-    header = tensors.safetensors_header(problem, {"algorithm": algorithm, "time_us": time_us})
+class _Safetensors(StreamingResponse):
+    def __init__(
+        self, problem: Problem, variant: Variant, reply: Reply, settings: Settings
+    ) -> None:
+        algorithm, time_us = str(variant), str(reply.time_us)
+        header = tensors.safetensors_header(problem, {"algorithm": algorithm, "time_us": time_us})
 
-    async def chunks() -> AsyncIterator[bytes]:
-        yield header
-        async for chunk in reply.chunks:
-            yield chunk
+        async def chunks() -> AsyncIterator[bytes]:
+            yield header
+            async for chunk in reply.chunks:
+                yield chunk
 
-    headers = {
-        "Content-Length": str(len(header) + tensors.nbytes(problem.outputs)),
-        schemas.ALGORITHM_HEADER: algorithm,
-        schemas.TIME_HEADER: time_us,
-    }
-    return StreamingResponse(chunks(), headers=headers, media_type=schemas.SAFETENSORS)
+        headers = {
+            "Content-Length": str(len(header) + tensors.nbytes(problem.outputs)),
+            schemas.ALGORITHM_HEADER: algorithm,
+            schemas.TIME_HEADER: time_us,
+        }
+        super().__init__(chunks(), headers=headers, media_type=schemas.SAFETENSORS)
+        self._max_silence_s = settings.max_silence_s
+
+    async def stream_response(self, send: Send) -> None:
+        async def in_time(message: Message) -> None:
+            async with asyncio.timeout(self._max_silence_s):
+                await send(message)
+
+        with suppress(TimeoutError):  # The server then hangs up on the unfinished response.
+            await super().stream_response(in_time)
