@@ -9,56 +9,24 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from secrets import token_urlsafe
-from typing import NamedTuple
 
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer
 
-from convkernels.errors import ConvtuneError
-from convkernels.target import DeviceKind
 from convtune.listening import listen, url_of
-from convtune.logs import set_up_logs
 from convtune.settings import Settings
 from convtune.store import DatabaseDown, Store, Worker
 from convtune.store.tickets import APPLICATION, APPLICATION_VERSION, WORKFLOW
 from convtune.worker.device import DeviceProcess
 from convtune.worker.endpoint import Endpoint
 from convtune.worker.janitor import Janitor
+from convtune.worker.start import STOP_SIGNALS, Seat
 from convtune.worker.tasks import TaskRunner
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 _log = logging.getLogger(__name__)
 
 
-class Seat(NamedTuple):
-    kind: DeviceKind
-    device_index: int
-    port: int
-
-
-def run_worker(settings: Settings, seat: Seat, name: str, reporter: Connection) -> None:
-    """A process's main function. It reports None once it is registered, or why it cannot start."""
-    set_up_logs(settings, worker=name)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    device = DeviceProcess(settings, seat.kind, seat.device_index)
-    status = 1
-    try:
-        worker = _Worker(settings, seat, name, device)
-        reporter.send(None)
-        worker.run()
-        status = 0
-    except ConvtuneError as error:
-        reporter.send(str(error))
-    except BaseException:
-        _log.exception("worker failed")
-    finally:
-        device.close()
-        os._exit(status)  # DBOS's threads may be waiting for a database that is down.
-
-
-class _Worker:
+class WorkerProcess:
     def __init__(self, settings: Settings, seat: Seat, name: str, device: DeviceProcess) -> None:
         self._settings = settings
         self._device = device

@@ -18,7 +18,7 @@ from convkernels.errors import ConvtuneError, DeviceError
 from convkernels.target import DeviceKind
 from convtune.settings import Settings
 from convtune.store import DatabaseDown, Store
-from convtune.worker.process import STOP_SIGNALS, Seat, run_worker
+from convtune.worker.start import STOP_SIGNALS, Seat, run_worker
 
 _log = logging.getLogger(__name__)
 _LONGEST_PAUSE_S = 60
