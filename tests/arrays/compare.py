@@ -56,14 +56,16 @@ def run_variant(device, form, variant, views=None, inf_in=None):
     return found, reference(form, {role: read(role) for role in form.inputs}, scales)
 
 
-def assert_matches(form, found, expected, note):
-    """Inputs are scaled so that sums have an RMS of about 1."""
+def assert_matches(form, found, expected, note, tf32=False):
+    """Inputs are scaled so that sums have an RMS of about 1. Only a GPU has `tf32`."""
     for role, values in expected.items():
         dtype = form.views()[role].dtype
         if dtype in ("int8", "int32"):
             values, absolute = values.clip(-128, 127) if dtype == "int8" else values, 0.501
         else:
             absolute = 2**-14 * max(1, np.abs(values).max())
+            if tf32 and form.compute == "tf32":
+                absolute += 2**-7 * max(1, np.abs(values).max())
             if np.prod(values.shape[1:]) >= 4096:  # Only then may sums be rounded twice.
                 absolute += 4 * ROUNDOFF[dtype]
         np.testing.assert_allclose(found[role], values, ROUNDOFF[dtype], absolute, err_msg=note)

@@ -9,53 +9,11 @@ from convkernels.algorithms.catalog import describe, lower, menu
 from convkernels.errors import Unavailable
 from convkernels.form import Form
 from convkernels.variant import Variant
+from tests.arrays.cases import CASES, applicable
 from tests.arrays.compare import assert_matches, relaid, run_variant
 from tests.problems import random_problem
 
 SEEDS = range(8)
-# Each variant, and the fields that make it likely to apply.
-CASES = {
-    "naive": {},
-    "gemm[kernel=0,pack=0,split=1]": {},
-    "gemm[kernel=0,pack=1,split=4]": {},
-    "im2col[kernel=0,pack=0,split=8]": {},
-    "im2col[kernel=0,pack=1,split=1]": {},
-    "tap_gemm": {},
-    "fft[spans=2]": {},
-    "fft[spans=8]": {},
-    "unfused(naive)": {},
-    "through_float32(naive)": {"dtype": "bfloat16"},
-    "channels_last(naive)": {"layout": "channels_first"},
-    "channels_first(naive)": {"layout": "channels_last", "dtype": "float32"},
-    "from_nchw4(naive)": {"layout": "NCHW4", "dtype": "int8"},
-    "group_loop(naive)": {},
-    "crop(naive)": {},
-    "split[samples=2,slabs=1](naive)": {},
-    "split[samples=1,slabs=3](naive)": {},
-    "split[samples=2,slabs=8](naive)": {},
-    "merge_groups[by=2](naive)": {},
-    "pad_channels(naive)": {},
-    "space_to_depth(naive)": {"groups": 1},
-    "phases(naive)": {"layout": "channels_last"},
-    "sub_grids(naive)": {},
-    "block_pixels[by=2](naive)": {"layout": "channels_last", "groups": 1},
-    "block_pixels[by=4](naive)": {"layout": "channels_last", "groups": 1},
-}
-
-
-def applicable(device, variant, fixed, seed, count):
-    """Random forms that the variant takes."""
-    rng = random.Random(f"{variant} {seed}")
-    for _ in range(200 * count):
-        problem = random_problem(rng, **fixed)
-        try:
-            lower(Form.of(problem), variant, device.target)
-        except Unavailable:
-            continue
-        yield problem, Form.of(problem)
-        if not (count := count - 1):
-            return
-    pytest.fail(f"{variant} takes too few of the random problems")
 
 
 @pytest.mark.parametrize("text", CASES)

@@ -61,8 +61,6 @@ class Gemm:
             operation, layouts = self._describe(cleanup)
             suggested = self._suggestions(operation, layouts)
             algorithm = suggested.get(self.kernel or next(iter(suggested), 0))
-            if 0 < self.kernel < 8:  # EXPERIMENT
-                algorithm = [*suggested.values(), *[None] * 8][self.kernel]
             if algorithm is None:
                 raise Unavailable("cuBLAS has no such kernel for this product")
             run = self._runner(lt, operation, layouts, algorithm)

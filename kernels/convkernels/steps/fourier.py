@@ -1,7 +1,7 @@
 """Batched real Fourier transforms: NumPy on the CPU, cuFFT on a GPU.
 
-Signals are packed float32 [count, *sizes]. Their spectra are [count, *sizes, 2], real and imaginary,
-with the last size halved and one added. Neither direction normalises.
+Signals are packed float32 [count, *sizes]. Their spectra are [count, *sizes, 2], real and
+imaginary, with the last size halved and one added. Neither direction normalises.
 """
 
 import weakref

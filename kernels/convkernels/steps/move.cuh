@@ -6,6 +6,7 @@
 
 using Index = Either<WIDE, int64, int>;
 
+#include "packed.cuh"
 #include "walk.cuh"
 
 // The tracks. Bounds come last: first those outside which nothing is written, then those outside

@@ -1,6 +1,6 @@
 """Running an inner form on temporaries, for rewrites that rearrange some of a form's tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from convkernels.form import Form, Role, Views
@@ -19,12 +19,15 @@ class Pairing(NamedTuple):
     """Where the caller's tensor exists. Elsewhere the temporary is padding."""
 
 
+Pairings = dict[Role, Callable[[View, View], Pairing]]
+
+
 def staged(
     program: Program,
     inner_form: Form,
     views: Views,
     inner: Callable[[Form, Views], None],
-    pairings: Mapping[Role, Callable[[View, View], Pairing]],
+    pairings: Pairings,
 ) -> None:
     """Copy the paired inputs into temporaries, run the inner form, and copy paired outputs back.
 

@@ -6,6 +6,7 @@
 
 using Index = Either<WIDE, int64, int>;
 
+#include "packed.cuh"
 #include "walk.cuh"
 
 constexpr int SOURCE = 0, TARGET = 1, KEPT_WIDTH = ALONG_KEPT ? WIDTH : 1;

@@ -63,8 +63,8 @@ class Fft(Algorithm):
         enough = _PROMISING_TAPS if plain else _PROMISING_TENSOR_TAPS * form.rank**2
         promising = form.taps >= enough * prod(form.along("stride"))
         distinct = {tuple(_tiling(form, a, n).length for a in form.axes): n for n in (4, 2, 8)}
-        for spans in list(distinct.values())[: 3 if promising else 1]:
-            yield Offer(Variant.of(self.name, spans=spans), promising)
+        for rank, spans in enumerate(list(distinct.values())[: 3 if promising else 1]):
+            yield Offer(Variant.of(self.name, spans=spans), promising and rank < 2)
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
         return {"reproducible", "accuracy_depend_on_batch", "spreads_nonfinite"}

@@ -1,5 +1,6 @@
 """The families that make one matrix product of a convolution. product.py lowers both."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from math import prod
@@ -27,10 +28,15 @@ class _OneProduct(Algorithm):
     parameters: ClassVar = {"pack": (0, 1), "split": _SPLITS, "kernel": range(2**31)}
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
-        for pack, suits in _packings(form, target):
-            for split in _splits(form, target):
-                variant = Variant.of(self.name, pack=pack, split=split, kernel=0)
-                yield Offer(variant, suits and self._promising(form, target))
+        offers = [
+            Offer(
+                Variant.of(self.name, pack=pack, split=split, kernel=0),
+                suits and fills and self._promising(form, target),
+            )
+            for pack, suits in _packings(form, target)
+            for split, fills in _splits(form, target, pack)
+        ]
+        return iter(sorted(offers, key=lambda offer: not offer.promising))
 
     def refine(self, form: Form, target: Target, leader: Variant) -> Iterator[Variant]:
         """cuBLAS's further suggestions."""
@@ -56,12 +62,8 @@ class _OneProduct(Algorithm):
         if program.workspace_bytes > _LARGEST_SHARE_OF_MEMORY * program.target.memory_bytes:
             raise Unavailable(f"needs {program.workspace_bytes / 2**30:,.1f} GiB of workspace")
 
-    def _promising(self, form: Form, target: Target) -> bool:
-        return (
-            target.kind == "cpu"
-            or form.groups == 1
-            or min(form.x_per_group, form.y_per_group) >= 32
-        )
+    @abstractmethod
+    def _promising(self, form: Form, target: Target) -> bool: ...
 
 
 class Gemm(_OneProduct):
@@ -71,6 +73,15 @@ class Gemm(_OneProduct):
     def check(self, form: Form, target: Target) -> None:
         if overlaps(form):
             raise Unavailable("needs windows that do not overlap")
+
+    def _promising(self, form: Form, target: Target) -> bool:
+        if target.kind == "cpu":
+            return True
+        # cuDNN reads whole vectors of channels from a strided x, where this has to copy them.
+        copies = max(form.along("stride")) > 1
+        in_vectors = form.layout == "channels_last" and form.x_per_group % 8 == 0
+        narrow = form.groups > 1 and min(form.x_per_group, form.y_per_group) < 32
+        return not narrow and not (copies and in_vectors and form.result_dtype != "int32")
 
 
 class Im2col(_OneProduct):
@@ -89,8 +100,9 @@ class Im2col(_OneProduct):
         if target.kind == "cpu":
             return windows <= 2**27
         few_channels = form.x_per_group <= 4 and windows <= 4 * prod(form.shape("y"))
-        transposing = form.layout == "channels_first" and form.rank == 1 and form.y_per_group >= 128
-        return form.groups == 1 and (few_channels or transposing or form.dtype == "int8")
+        beyond_cudnn = form.dtype == "int8" and (form.result, form.result_dtype) != ("y", "int8")
+        lopsided = form.y_per_group >= max(8 * form.x_per_group, 1024)
+        return form.groups == 1 and (few_channels or beyond_cudnn or lopsided)
 
 
 def _packings(form: Form, target: Target) -> list[tuple[int, bool]]:
@@ -101,21 +113,24 @@ def _packings(form: Form, target: Target) -> list[tuple[int, bool]]:
         return [(0, True), (1, False)]
     if form.dtype == "int8":
         return [(1, True)]
-    # cuBLAS's fastest kernels need rows that start on 16-byte boundaries.
+    # cuBLAS's fast kernels need rows that start on 16-byte boundaries.
     pixels = prod(form.along("y"))
-    aligned = pixels * ITEM_BYTES[form.dtype] % 16 == 0
+    apart = pixels * ITEM_BYTES[form.dtype] % 16 == 0 and pixels >= _TILE
     if form.result == "w":
-        # Each sample leaves a float32 filter gradient of its own to be summed.
-        partial_share = 4 * form.batch * prod(form.shape("w")) / form.nbytes
-        return [(0, partial_share < 3), (1, not aligned or partial_share > 1 / 2)]
-    return [(0, True), (1, not aligned or pixels < 2 * _TILE)]
+        # Each sample leaves a float32 filter gradient of its own, to be written and read again.
+        apart = apart and 4 * form.batch * prod(form.shape("w")) < form.nbytes
+    return [(0, apart), (1, not apart)]
 
 
-def _splits(form: Form, target: Target) -> list[int]:
-    """A filter gradient with fewer tiles than there are SMs is also tried in pieces."""
+def _splits(form: Form, target: Target, pack: int) -> list[tuple[int, bool]]:
+    """A filter gradient with fewer tiles than there are SMs is tried in pieces too."""
     if form.result != "w" or target.kind == "cpu":
-        return [1]
+        return [(1, True)]
     tiles = form.groups * -(-form.y_per_group // _TILE) * -(-form.x_per_group * form.taps // _TILE)
     pixels = form.batch * prod(form.along("y"))
+    already = form.batch if form.layout == "channels_first" and not pack else 1
     most = min(2 * target.sm_count // tiles, pixels // _SHORTEST_PIECE)
-    return [1, *[split for split in _SPLITS if 4 <= split <= most][-2:]]
+    splits = [(split, True) for split in reversed(_SPLITS) if 2 * already < split <= most][:2]
+    # cuBLAS splits a sum by itself, but only in its kernels for aligned, channels-last rows.
+    aligned = form.x_per_group * form.taps % 8 == form.y_per_group % 8 == 0
+    return [*splits, (1, not splits or (aligned and already == 1))]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -108,8 +108,9 @@ def _add_up(form: Form, columns: Array, x: Array) -> None:
         steps = zip(landing, form.along("stride"), strict=True)
         in_x = (slice(at.x_start, at.x_start + at.positions * step, step) for at, step in steps)
         in_y = (slice(at.y_start, at.y_start + at.positions) for at in landing)
+        in_columns: tuple[Any, ...] = (..., *in_y, slice(None), *(at.tap for at in landing))
         with np.errstate(all="ignore"):
-            x[:, :, *in_x] += columns[:, :, *in_y, :, *(at.tap for at in landing)]
+            x[:, :, *in_x] += columns[in_columns]
 
 
 def _launch_fold(program: Program, form: Form, columns: View, views: Views) -> None:

@@ -22,8 +22,6 @@ from convkernels.view import View
 
 _BLOCKS = (2, 4, 8, 16)
 _FEWEST_BYTES = 2**22
-# Of the tensor cores' peak, for judging whether the zeros hide behind the memory traffic.
-_USUAL_SHARE_OF_PEAK = 0.6
 
 
 class BlockPixels(Partnered):
@@ -42,15 +40,16 @@ class BlockPixels(Partnered):
             raise Unavailable("needs at most 32 channels on one side")
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
-        memory_s = form.nbytes / target.bandwidth_gbps / 1e9
+        """The smallest block that aligns both sides. It pays where that is all it takes."""
+        aligned = form.x_per_group % 8 == form.y_per_group % 8 == 0
         for by in _BLOCKS:
             variant = Variant.of(self.name, by=by)
             with suppress(Unavailable):
                 wide = self.inner_form(form, variant)
-                if wide.x_per_group % 8 == 0 and wide.y_per_group % 8 == 0:
-                    arithmetic_s = wide.flops / target.tensor_tflops / 1e12 / _USUAL_SHARE_OF_PEAK
-                    pays = on_tensor_cores(form, target) and form.nbytes >= _FEWEST_BYTES
-                    yield Offer(variant, pays and arithmetic_s < 4 * memory_s)
+                if wide.x_per_group % 8 == wide.y_per_group % 8 == 0:
+                    large = on_tensor_cores(form, target) and form.nbytes >= _FEWEST_BYTES
+                    yield Offer(variant, large and form.taps == 1 and not aligned)
+                    return
 
     def inner_form(self, form: Form, variant: Variant) -> Form:
         by, width = variant["by"], form.axes[2]

@@ -26,8 +26,7 @@ class GroupLoop(Partnered):
             raise Unavailable(f"takes 2 to {_MOST_GROUPS} groups")
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
-        wide = form.groups <= 4 and min(form.x_per_group, form.y_per_group) >= 32
-        yield Offer(Variant.of(self.name), wide and target.kind == "cuda")
+        yield Offer(Variant.of(self.name), promising=False)
 
     def inner_form(self, form: Form, variant: Variant) -> Form:
         return without_bias_gradient(form).but(groups=1)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import prod
 from typing import ClassVar
 
 from convkernels.algorithms.contract import Inner, Offer
+from convkernels.algorithms.products.windows import overlaps
 from convkernels.algorithms.rewrites.partners import (
     LIBRARY,
     OUR_TENSOR_KERNELS,
@@ -66,12 +66,11 @@ class ChannelsLast(_LayoutChange):
     dtypes = (*FLOATS, "int8")
     layouts = ("channels_first",)
     inner_layout = "channels_last"
-    partners = (*LIBRARY, "merge_groups")
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
         depthwise = form.groups > 1 and form.x_per_group == 1
-        flat = form.taps == 1 and prod(form.along("stride")) == 1 and prod(form.along("y")) % 8 == 0
-        pays = on_tensor_cores(form, target) and not depthwise and not flat
+        # gemm does the same for windows that do not overlap, and skips what a stride leaves out.
+        pays = on_tensor_cores(form, target) and not depthwise and overlaps(form)
         yield Offer(Variant.of(self.name), pays or (form.dtype, target.kind) == ("int8", "cuda"))
 
 
@@ -83,9 +82,9 @@ class ChannelsFirst(_LayoutChange):
     inner_layout = "channels_first"
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
+        """Not promising: cuDNN makes the same transpositions by itself."""
         if form.taps > 1:
-            pays = target.kind == "cuda" and form.compute == "float32" and form.x_per_group > 1
-            yield Offer(Variant.of(self.name), pays)
+            yield Offer(Variant.of(self.name), promising=False)
 
 
 class FromNchw4(_LayoutChange):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from convkernels.algorithms.contract import Inner, Offer
-from convkernels.algorithms.rewrites.partners import Partnered, on_tensor_cores
+from convkernels.algorithms.rewrites.partners import Partnered
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
 from convkernels.program import Program
@@ -19,6 +19,7 @@ from convkernels.vocabulary import FLOATS
 
 # The widths of cuDNN's grouped tensor-core tiles, and the most that a dense layer's zeros can pay.
 _GOOD_WIDTHS, _WIDEST_DENSE = (32, 64, 128), 1024
+_MOST_TERMS = 2**14
 
 
 class MergeGroups(Partnered):
@@ -32,12 +33,13 @@ class MergeGroups(Partnered):
             raise Unavailable("needs groups of two or more input channels")
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
+        """Not promising: implicit_gemm is several times faster on narrow groups."""
         width = max(form.x_per_group, form.y_per_group)
-        for by in range(2, min(form.groups, _WIDEST_DENSE // width) + 1):
+        # On a long window, cuDNN can take seconds over a wide dense layer.
+        widest = min(_WIDEST_DENSE, _MOST_TERMS // form.taps)
+        for by in range(2, min(form.groups, widest // width) + 1):
             if form.groups % by == 0 and (by == form.groups or by * width in _GOOD_WIDTHS):
-                yield Offer(
-                    Variant.of(self.name, by=by), on_tensor_cores(form, target) and width < 64
-                )
+                yield Offer(Variant.of(self.name, by=by), promising=False)
 
     def inner_form(self, form: Form, variant: Variant) -> Form:
         by = variant["by"]

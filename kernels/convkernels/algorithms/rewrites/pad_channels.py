@@ -1,17 +1,18 @@
 """Channel counts rounded up to whole 16-byte vectors, which the tensor-core kernels need."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from convkernels.algorithms.contract import Inner, Offer
 from convkernels.algorithms.rewrites.partners import LIBRARY, Partnered, on_tensor_cores
 from convkernels.errors import Unavailable
-from convkernels.form import Form, Role, Views
+from convkernels.form import Form, Views
 from convkernels.program import Program
 from convkernels.steps.move import Bound
 from convkernels.steps.staging import (
     Pairing,
+    Pairings,
     has_channel_bias,
     shaped_like,
     staged,
@@ -56,9 +57,7 @@ class PadChannels(Partnered):
         self, program: Program, form: Form, views: Views, variant: Variant, inner: Inner
     ) -> None:
         padded = self.inner_form(form, variant)
-        pairings: dict[Role, Callable[[View, View], Pairing]] = {
-            "w": partial(_pair, form.groups, 0)
-        }
+        pairings: Pairings = {"w": partial(_pair, form.groups, 0)}
         for operand in ("x", "y"):
             grows = padded.shape(operand) != form.shape(operand)
             if grows or form.layout != padded.layout:

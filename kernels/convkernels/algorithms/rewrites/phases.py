@@ -9,18 +9,17 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from convkernels.algorithms.contract import Inner, Offer
-from convkernels.algorithms.rewrites.partners import Partnered, on_tensor_cores
+from convkernels.algorithms.rewrites.partners import Partnered
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form, Views
 from convkernels.program import Program
 from convkernels.steps.copy import clear, copy
 from convkernels.steps.finish import finish, place_for_sums, sum_dtype
+from convkernels.steps.staging import Pairing, Pairings, staged
 from convkernels.target import Target
 from convkernels.variant import Variant
 
 _MOST_PHASES = 16
-# Each phase has to fill the GPU by itself.
-_FEWEST_FLOPS_A_PHASE = 2**31
 
 
 class Phase(NamedTuple):
@@ -46,10 +45,9 @@ class Phases(Partnered):
             raise Unavailable("has no tap that reaches the input")
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
-        count = prod(form.along("stride"))
-        pays = on_tensor_cores(form, target) and form.flops >= count * _FEWEST_FLOPS_A_PHASE
-        if form.taps > 1:
-            yield Offer(Variant.of(self.name), pays and count > 1)
+        """Not promising: cuDNN's own strided kernels do the same, without the copies."""
+        if form.taps > 1 and (max(form.along("stride")) > 1 or form.has_epilogue):
+            yield Offer(Variant.of(self.name), promising=False)
 
     def inner_form(self, form: Form, variant: Variant) -> Form:
         return max((_forward(form, phase) for phase in _phases(form)), key=lambda f: f.flops)
@@ -70,7 +68,9 @@ class Phases(Partnered):
                 weights = program.scratch_like(forward.views()["w"])
                 swapped = w.split(0, form.groups, form.y_per_group).permute(0, 2, 1, 3, 4, 5)
                 copy(program, swapped, weights.split(0, form.groups, form.x_per_group))
-                inner(forward, {"x": views["y"], "w": weights, "y": x})
+                # cuDNN writes a strided result only with its slowest engine.
+                pairings: Pairings = {} if x.same_strides(forward.views()["y"]) else {"y": Pairing}
+                staged(program, forward, {"x": views["y"], "w": weights, "y": x}, inner, pairings)
         finish(program, form, sums, views)
 
 

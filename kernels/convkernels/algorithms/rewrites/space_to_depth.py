@@ -13,7 +13,6 @@ from convkernels.algorithms.rewrites.partners import (
     LIBRARY,
     OUR_TENSOR_KERNELS,
     Partnered,
-    on_tensor_cores,
 )
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form, Views
@@ -42,9 +41,9 @@ class SpaceToDepth(Partnered):
             raise Unavailable("needs a data gradient with no epilogue and no cropping")
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
-        if any(axis.window > axis.stride for axis in form.axes):
-            pays = on_tensor_cores(form, target) and form.x_per_group < _FEW_CHANNELS
-            yield Offer(Variant.of(self.name), pays)
+        """Not promising: implicit_gemm takes a stem as it is, and saves the copy."""
+        if form.x_per_group < _FEW_CHANNELS and any(a.window > a.stride for a in form.axes):
+            yield Offer(Variant.of(self.name), promising=False)
 
     def inner_form(self, form: Form, variant: Variant) -> Form:
         phases, channels = prod(form.along("stride")), form.x_per_group

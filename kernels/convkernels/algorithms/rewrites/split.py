@@ -7,11 +7,11 @@ from math import prod
 from typing import ClassVar
 
 from convkernels.algorithms.contract import Inner, Offer
-from convkernels.algorithms.rewrites.partners import LIBRARY, Partnered
+from convkernels.algorithms.rewrites.partners import LIBRARY, OUR_TENSOR_KERNELS, Partnered
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form, Operand, Views
 from convkernels.program import Program
-from convkernels.steps.staging import Pairing, shaped_like, staged, without_bias_gradient
+from convkernels.steps.staging import Pairing, Pairings, shaped_like, staged, without_bias_gradient
 from convkernels.steps.sums import bias_gradient, sum_partials
 from convkernels.target import Target
 from convkernels.variant import Attribute, Variant
@@ -28,9 +28,14 @@ class Split(Partnered):
     name = "split"
     summary = "Cuts the batch, or the longest spatial axis, into pieces that run one by one."
     dtypes = (*FLOATS, "int8")
-    parameters: ClassVar = {"samples": range(1, 2**30), "slabs": range(1, _MOST_PIECES + 1)}
-    """A piece has at most `samples` samples, and one of `slabs` shares of the spatial axis."""
-    partners = (*LIBRARY, "channels_last", "unfused")
+    parameters: ClassVar = {
+        "samples": range(1, 2**30),
+        "slabs": range(1, _MOST_PIECES + 1),
+        "rounded": (0, 1),
+    }
+    """A piece has at most `samples` samples, and one of `slabs` shares of the spatial axis. The
+    pieces' filter gradients are summed in float32, if `rounded` after rounding each."""
+    partners = (*LIBRARY, "channels_last", "unfused", *OUR_TENSOR_KERNELS)
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
         sample = max(prod(form.shape(role)[1:]) for role in ("x", "y"))
@@ -41,11 +46,14 @@ class Split(Partnered):
         # Eight samples of any size keep the next piece aligned.
         samples += -samples % 8 if samples > 8 else 0
         slabs = 1 if sample < _TOO_MANY else min(-(-sample // _PIECE_ELEMENTS), _MOST_PIECES)
-        yield Offer(Variant.of(self.name, samples=samples, slabs=slabs))
+        # cuDNN's fast filter gradients write only their factors' dtype. Unlike bfloat16, float16
+        # could overflow in a piece and not in the total.
+        for rounded in (1, 0) if (form.result, form.result_dtype) == ("w", "bfloat16") else (0,):
+            yield Offer(Variant.of(self.name, samples=samples, slabs=slabs, rounded=rounded))
 
     def inner_form(self, form: Form, variant: Variant) -> Form:
         slabs = _slabs(form, variant["slabs"])
-        return _piece(form, min(form.batch, variant["samples"]), slabs[len(slabs) // 2][0])
+        return _piece(form, variant, 0, slabs[len(slabs) // 2][0])
 
     def attributes(self, form: Form, variant: Variant, inner: set[Attribute]) -> set[Attribute]:
         return inner | {"usable_depend_on_shape"}
@@ -58,14 +66,17 @@ class Split(Partnered):
             raise Unavailable(f"would make more than {_MOST_PIECES} pieces")
         w = partials = form.views()["w"]
         if form.result == "w":
-            flat = program.scratch("float32", [len(firsts) * len(slabs), w.size + -w.size % 4])
+            dtype = self.inner_form(form, variant).result_dtype
+            flat = program.scratch(dtype, [len(firsts) * len(slabs), w.size + -w.size % 8])
             partials = replace(
                 flat, shape=(flat.shape[0], *w.shape), strides=(flat.strides[0], *w.strides)
             )
         axis = 2 + _longest(form)
         for index, (first, (slab, starts)) in enumerate(product(firsts, slabs)):
-            piece = _piece(form, min(variant["samples"], form.batch - first), slab)
-            parts = views | ({"w": partials.select(0, index)} if form.result == "w" else {})
+            piece = _piece(form, variant, first, slab)
+            parts = dict(views)
+            if form.result == "w":
+                parts["w"] = partials.select(0, index)
             for operand, start in starts.items():
                 size = piece.shape(operand)[axis]
                 for role in shaped_like(piece, operand):
@@ -81,7 +92,7 @@ class Split(Partnered):
 
 def _run_piece(program: Program, piece: Form, parts: Views, inner: Inner) -> None:
     """A slab of a channels-first tensor is as far-flung as the whole, so it is copied."""
-    pairings = {}
+    pairings: Pairings = {}
     for operand in ("x", "y"):
         roles, packed = shaped_like(piece, operand), piece.views()[operand]
         if parts[operand].same_strides(packed) and all(
@@ -101,10 +112,15 @@ def _longest(form: Form) -> int:
     )
 
 
-def _piece(form: Form, samples: int, slab: Axis) -> Form:
+def _piece(form: Form, variant: Variant, first: int, slab: Axis) -> Form:
+    samples = min(variant["samples"], form.batch - first)
     axes = tuple(slab if i == _longest(form) else axis for i, axis in enumerate(form.axes))
     piece = without_bias_gradient(form).but(batch=samples, axes=axes)
-    return piece.but(result_dtype="float32") if form.result == "w" else piece
+    return (
+        piece.but(result_dtype="float32")
+        if form.result == "w" and not variant["rounded"]
+        else piece
+    )
 
 
 def _slabs(form: Form, count: int) -> list[tuple[Axis, dict[Operand, int]]]:

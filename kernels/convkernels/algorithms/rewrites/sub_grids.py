@@ -6,7 +6,7 @@ from functools import partial
 from math import prod
 
 from convkernels.algorithms.contract import Inner, Offer
-from convkernels.algorithms.rewrites.partners import LIBRARY, Partnered
+from convkernels.algorithms.rewrites.partners import LIBRARY, Partnered, on_tensor_cores
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form, Views
 from convkernels.program import Program
@@ -33,7 +33,10 @@ class SubGrids(Partnered):
             raise Unavailable("would pad the tensors to more than twice their size")
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
-        yield Offer(Variant.of(self.name), promising=False)
+        """It pays where windows span most of the image, and cuDNN's reads miss the cache."""
+        far = any(axis.dilation >= 8 and 3 * axis.dilation >= axis.x for axis in form.axes)
+        dense = form.groups == 1 and form.layout == "channels_last"
+        yield Offer(Variant.of(self.name), far and dense and on_tensor_cores(form, target))
 
     def inner_form(self, form: Form, variant: Variant) -> Form:
         batch = form.batch * prod(form.along("dilation"))

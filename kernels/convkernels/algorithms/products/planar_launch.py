@@ -1,0 +1,148 @@
+"""A launch of planar.cu: its operands, its tilings, and what each tiling is likely to cost."""
+
+from math import gcd
+from pathlib import Path
+from typing import NamedTuple
+
+from convkernels.errors import Unavailable
+from convkernels.form import Form, Views
+from convkernels.program import Constant, Kernel, Program
+from convkernels.steps.epilogue import epilogue_arguments, epilogue_constants
+from convkernels.target import Target
+from convkernels.view import View
+
+_LINE, _LINE_BYTES, _GATES_BYTES = 64, 128, 128
+_FEWEST_STEPS_A_PIECE = 4
+# What one SM takes for a line's copy, by the elements in an access; for a step's products for one
+# element of a tile; and to store that element.
+_LINE_US, _PRODUCT_US, _STORE_US = {8: 1.7e-3, 4: 2.6e-3, 2: 5e-3}, 2.3e-5, 8e-5
+
+
+class Lines(NamedTuple):
+    """An operand."""
+
+    view: View
+    """[sample, line, position]."""
+    length: int
+    """The positions that a sample takes up. Only a result may have more than its view."""
+
+    @property
+    def width(self) -> int:
+        """The elements in one access."""
+        view = self.view
+        steps = (view.strides[axis] for axis in (0, 1) if view.shape[axis] > 1)
+        return gcd(view.alignment // view.item_bytes, self.length, view.shape[2], *steps)
+
+    @property
+    def run(self) -> int:
+        return self.view.shape[0] * self.length
+
+    @property
+    def fields(self) -> tuple[int, ...]:
+        (samples, lines, stored), (sample_stride, pitch, _) = self.view.shape, self.view.strides
+        return lines, self.length, stored, samples, self.width, pitch, sample_stride
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    teams: int
+    stages: int
+
+    @property
+    def warpgroups(self) -> int:
+        return 3 if self.rows == 192 else 2
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return -(-rows // self.rows) * -(-columns // self.columns)
+
+    def pieces(self, rows: int, columns: int, terms: int, sm_count: int) -> int:
+        """Into how many a sum is cut, so that each SM has about one tile."""
+        most = terms // (_FEWEST_STEPS_A_PIECE * _LINE)
+        pieces = max(1, min(sm_count // self.tiles(rows, columns), most))
+        return -(-terms // (_LINE * steps_for(terms, pieces)))
+
+
+TILES = (
+    (128, 256, 1),
+    (256, 128, 1),
+    (192, 192, 1),
+    (128, 192, 1),
+    (192, 128, 1),
+    (128, 128, 1),
+    (128, 128, 2),
+    (64, 256, 2),
+    (64, 128, 2),
+)
+"""The rows, columns and teams that fit the registers."""
+
+
+TILINGS = tuple(Tiling(*tile, 3 if tile[0] + tile[1] > 256 else 4) for tile in TILES)
+
+
+def estimate_us(form: Form, target: Target, tiling: Tiling, length: int) -> float:
+    """For ranking tilings, with constants from an H100. `length` is that of a sample's pixels."""
+    pixels, terms, channels = form.batch * length, form.x_per_group * form.taps, form.y_per_group
+    (rows, columns, depth), a_length = {
+        "y": ((channels, pixels, terms), terms),
+        "x": ((terms, pixels, channels), terms),
+        "w": ((channels, terms, pixels), length),
+    }[form.result]
+    pieces = tiling.pieces(rows, columns, depth, target.sm_count) if form.result == "w" else 1
+    area = tiling.rows * tiling.columns
+    copies_us = sum(
+        extent * _LINE_US[max(2, gcd(run, 8))]
+        for extent, run in ((tiling.rows, a_length), (tiling.columns, length))
+    )
+    sum_us = steps_for(depth, pieces) * max(area * _PRODUCT_US, copies_us)
+    store_us = area * _STORE_US * (2 if form.result == "w" else 1)
+    rounds = -(-tiling.tiles(rows, columns) * pieces // target.sm_count)
+    if tiling.teams == 1:
+        return rounds * (sum_us + store_us)
+    return rounds * max(sum_us, store_us) + min(sum_us, store_us)
+
+
+def steps_for(terms: int, pieces: int) -> int:
+    return -(-terms // (_LINE * pieces))
+
+
+def launch(
+    program: Program,
+    form: Form,
+    views: Views,
+    tiling: Tiling,
+    operands: tuple[Lines, Lines, Lines],
+    pieces: int = 1,
+    row_sums: View | None = None,
+) -> None:
+    """c = a @ b, with the form's epilogue. The form's op says how the factors' lines run."""
+    a, b, c = operands
+    tiles = tiling.tiles(c.view.shape[1], c.run) * pieces
+    if tiles >= 2**30:
+        raise Unavailable("has too many tiles")
+    constants: dict[str, Constant] = {
+        **epilogue_constants(form.but(result_dtype=c.view.dtype)),
+        **{name.upper(): value for name, value in tiling._asdict().items()},
+        "Element": form.dtype,
+        "A_FIELDS": a.fields,
+        "B_FIELDS": b.fields,
+        "C_FIELDS": c.fields,
+        "A_ALONG_SUM": form.result != "x",
+        "B_ALONG_SUM": form.result == "w",
+        "ROW_SUMS": row_sums is not None,
+        "WARPGROUPS": tiling.warpgroups,
+        "TILES_DOWN": -(-c.view.shape[1] // tiling.rows),
+        "TILES_ACROSS": -(-c.run // tiling.columns),
+        "PIECES": pieces,
+        "STEPS": steps_for(b.run if form.result == "w" else b.view.shape[1], pieces),
+    }
+    lines = tiling.stages * (tiling.rows + tiling.columns) + 64 * tiling.warpgroups
+    program.launch(
+        Kernel(Path(__file__).with_name("planar.cu"), "planar", constants),
+        [min(tiles, program.target.sm_count)],
+        [128 * (tiling.warpgroups + 1)],
+        *(operand.view for operand in operands),
+        row_sums,
+        *epilogue_arguments(form, views),
+        shared_bytes=_LINE_BYTES * lines + _GATES_BYTES,
+    )

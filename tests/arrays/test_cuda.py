@@ -1,0 +1,137 @@
+"""The CUDA side: programs are written and compiled without a GPU, and verified with one."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from convkernels.algorithms.catalog import lower
+from convkernels.algorithms.registry import FAMILIES
+from convkernels.algorithms.versions import family_versions
+from convkernels.devices.cuda.compiler import run_nvrtc
+from convkernels.errors import Unavailable
+from convkernels.form import Form
+from convkernels.measure.verify import check
+from convkernels.problem import Problem
+from convkernels.target import Target
+from convkernels.variant import Variant
+from convtune.workloads import Defaults, expand
+from tests.arrays.cases import CASES, PLANAR_CASES, applicable
+from tests.arrays.compare import assert_matches, relaid, run_variant
+
+H100 = Target(
+    kind="cuda",
+    name="H100",
+    sm_count=132,
+    architecture=90,
+    memory_bytes=80 * 2**30,
+    shared_bytes=227 * 1024,
+    bandwidth_gbps=3000,
+    fma_tflops=60,
+    tensor_tflops=800,
+    versions={**family_versions("cuda"), "cublas": "13", "cufft": "12"},
+)
+ON_GPU = {text.replace("naive", "direct"): fixed for text, fixed in CASES.items()} | PLANAR_CASES
+GEMM = "gemm[kernel=0,pack=0,split=1]"
+# Long enough for several steps, tiles and pieces; rows of 16, 8, 4 and 2 bytes' alignment.
+PLANAR_LAYERS = [
+    "bf16.nchw.i5x200x328.f136x200x1",
+    "f16.nchw.i7x72x14x14.f330x72x1x1.bias",
+    "bf16.nchw.i3x130x250.f67x130x1.fullbias.residual.silu",
+    "bf16.nchw.i9x67x7x7.f130x67x1x1",
+    "bf16.nchw.i2x40x999.f72x40x3.s2.p1",
+]
+
+
+def form_of(key):
+    return Form.of(Problem.from_key(key))
+
+
+def kernels_of(key, text):
+    return lower(form_of(key), Variant.parse(text), H100).kernels
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_kernels_compile(architecture):
+    kernels = {
+        *kernels_of(
+            "fwd.i8.nchw.i2x8x9x9.f8x8x3x3.p1.bias.relu", "im2col[kernel=0,pack=1,split=1]"
+        ),
+        *kernels_of("dgrad.f16.nhwc.i2x8x9x9.f8x8x3x3.s2.d2", "im2col[kernel=0,pack=0,split=1]"),
+        *kernels_of("wgrad.bf16.nchw.i8x64x64x64.f64x64x1x1.bias", GEMM),
+        *kernels_of("fwd.f32.nchw.i2x4x500.f4x4x64", "fft[spans=4]"),
+    }
+    assert {kernel.name for kernel in kernels} == {"copy", "finish", "sums", "fold", "correlate"}
+    if architecture == 90:
+        for op, text in zip(("fwd", "dgrad", "wgrad"), PLANAR_CASES, strict=False):
+            kernels |= kernels_of(f"{op}.{PLANAR_LAYERS[1]}", text)
+    for kernel in kernels:
+        _, log = run_nvrtc(kernel, architecture, "--ptxas-options=-v")
+        assert "0 bytes stack frame, 0 bytes spill" in log, kernel
+        assert "serialized" not in log, kernel
+
+
+@pytest.mark.parametrize("op", ["fwd", "dgrad", "wgrad"])
+def test_a_pointwise_layer_is_one_library_call(op):
+    bias = ".bias" * (op == "fwd")
+    form = form_of(f"{op}.bf16.nhwc.i8x64x14x14.f256x64x1x1{bias}")
+    program = lower(form, Variant.parse(GEMM), H100)
+    assert (len(program.steps), program.kernels, program.components) == (1, set(), {"cublas"})
+
+
+@pytest.mark.parametrize(("pixels", "widths"), [(3136, (8, 8)), (196, (4, 8)), (49, (1, 8))])
+def test_a_transposition_takes_the_widest_vectors_that_fit(pixels, widths):
+    kernels = kernels_of(f"fwd.bf16.nchw.i8x64x{pixels}.f64x64x1", "channels_last(direct)")
+    found = {
+        (kernel.constants["LOAD_WIDTH"], kernel.constants["STORE_WIDTH"])
+        for kernel in kernels
+        if kernel.name == "copy"
+    }
+    assert found == {widths, widths[::-1]}
+
+
+def test_split_leaves_no_piece_of_a_giant_layer_too_large(monkeypatch):
+    cases = json.loads((Path(__file__).parents[1] / "cases" / "troublesome.json").read_text())
+    forms = [Form.of(problem) for problem in expand(cases, Defaults()).problems]
+    giants = [form for form in forms if max(v.size for v in form.views().values()) >= 2**31]
+    assert giants
+    for form in giants:
+        spans = []
+        monkeypatch.setattr(
+            FAMILIES["direct"],
+            "lower",
+            lambda program, form, views, variant, spans=spans: spans.extend(
+                view.span for view in views.values()
+            ),
+        )
+        offer = next(FAMILIES["split"].offers(form, H100))
+        program = lower(form, offer.variant.around(Variant.of("direct")), H100)
+        assert max(spans) < 2**31
+        assert program.workspace_bytes < form.nbytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("text", ON_GPU)
+def test_variant_matches_the_reference_on_any_strides(cuda, text):
+    variant, rng = Variant.parse(text), random.Random(0)
+    if text in PLANAR_CASES and cuda.target.architecture != 90:
+        pytest.skip("needs a Hopper GPU")
+    for problem, form in applicable(cuda, variant, ON_GPU[text], seed=0, count=4):
+        assert_matches(form, *run_variant(cuda, form, variant), note=problem.key, tf32=True)
+        try:
+            outcome = run_variant(cuda, form, variant, views=relaid(form, rng))
+        except Unavailable:
+            continue
+        assert_matches(form, *outcome, note=problem.key, tf32=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["fwd", "dgrad", "wgrad"])
+@pytest.mark.parametrize(("index", "layer"), list(enumerate(PLANAR_LAYERS)))
+def test_planar_gemm_passes_verification(cuda, op, index, layer):
+    if cuda.target.architecture != 90:
+        pytest.skip("needs a Hopper GPU")
+    variant = Variant.parse(list(PLANAR_CASES)[index % len(PLANAR_CASES)])
+    verdict = check(cuda, form_of(f"{op}.{layer}"), variant)
+    assert verdict.status == "ok", verdict.reason
