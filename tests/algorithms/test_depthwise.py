@@ -40,6 +40,8 @@ EXTREME = [
     "f32.nhwc.i3x5x1x1.f5x1x7x7.p3.g5",
     "f16.nchw.i2x3x64x64.f3x1x32x32.s16.p8.g3.transposed",
     "bf16.nhwc.i2x3x33x33.f192x1x3x3.g3",
+    "bf16.nchw.i3x7x100000.f14x1x7.s300.g7",
+    "f32.nhwc.i1x24x9x9.f1536x1x11x11.p5.g24",
 ]
 GIANT = "i3x16x7000x7000.f16x1x3x5.p1.g16"
 
@@ -125,6 +127,24 @@ def test_a_filter_gradient_has_a_reproducible_offer_without_workspace():
     variant, program = min(programs.items(), key=lambda pair: pair[1].workspace_bytes)
     assert (program.workspace_bytes, len(program.steps)) == (0, 1)
     assert "reproducible" in describe(form, variant, program).attributes
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("op", OPS)
+def test_neighbours_of_a_leader_differ_from_it_and_can_be_lowered(name, op):
+    form = form_of(f"{op}.f16.nchw.i24x80x60x44.f80x1x5x7.p2x3.g80")
+    leader = offers(name, form)[0].variant
+    neighbours = list(FAMILIES[name].refine(form, H100, leader))
+    assert neighbours
+    assert leader not in neighbours
+    for variant in neighbours:
+        assert lower(form, variant, H100).steps
+
+
+def test_a_large_window_leaves_one_register_tile_promising():
+    form = form_of("fwd.bf16.nchw.i16x64x48x48.f64x1x17x17.p8.g64")
+    register, banded = (sum(offer.promising for offer in offers(name, form)) for name in NAMES)
+    assert (register, banded) == (1, 3)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import ClassVar
 from convkernels.algorithms.contract import Algorithm, Offer
 from convkernels.algorithms.depthwise import search
 from convkernels.algorithms.depthwise.banded_tile import BandedTile
+from convkernels.algorithms.depthwise.blocks import Estimate
 from convkernels.algorithms.depthwise.cost import Gpu
 from convkernels.algorithms.depthwise.launch import Launcher
 from convkernels.algorithms.depthwise.register_tile import RegisterTile
@@ -78,7 +79,7 @@ class Depthwise(Algorithm):
         launcher = Launcher(program, schedule)
         (launcher.filter_gradient if form.result == "w" else launcher.apply_filter)(views)
 
-    def _shortlist(self, form: Form, target: Target) -> list[search.Estimate]:
+    def _shortlist(self, form: Form, target: Target) -> list[Estimate]:
         try:
             self.check(form, target)
         except Unavailable:

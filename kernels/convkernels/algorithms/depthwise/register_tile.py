@@ -84,7 +84,7 @@ class RegisterTile(Tile):
         reads = row_count * ceil_div(column_count + grains[0] - 1, grains[0])
         reads *= ceil_div(self.vector * ITEM_BYTES[self.form.dtype], 16)
         widening = self.vector * (self.form.dtype != "float32")
-        halo = width.span - width.tile * width.up // width.down if width.periods > 1 else 0
+        halo = max(0, width.span - width.tile * width.up // width.down) * (width.periods > 1)
         chunk = len(rows) * len(columns) * self.vector + reads + 24.0
         chunk += row_count * (column_count * widening + min(column_count, halo) / grains[0] + 3)
         positions, steps = self.size / self.vector, self.steps
