@@ -24,7 +24,6 @@ KNOBS = {
     "fold": (0, 1),
     "loaders": (0, 0, 4),
     "warpgroups": (0, 1, 1),
-    "route": (0, 1, 2),
     "teams": (1, 2, 3),
     "octets": (1, 2, 3, 4),
     "rows": (1, 2, 3),

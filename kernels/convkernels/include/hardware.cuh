@@ -26,13 +26,14 @@ template <int NUMBER, int COUNT> INLINE void barrier() {
 // Past L1, 16-byte copies share a request to L2 only if their targets are neighbours too.
 template <int BYTES, bool THROUGH_L1 = BYTES < 16>
 INLINE void copy_async(void* shared, const void* global, bool valid = true) {
-  const uint32 target = shared_address(shared), bytes = valid ? BYTES : 0;
-  if constexpr (!THROUGH_L1)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(target), "l"(global), "r"(bytes) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-                 :: "r"(target), "l"(global), "n"(BYTES), "r"(bytes) : "memory");
+#define COPY_ASYNC(CACHE)                                                                     \
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %3, 0;"                                  \
+               "cp.async." CACHE ".shared.global [%0], [%1], %2, skip; }"                     \
+               :: "r"(shared_address(shared)), "l"(global), "n"(BYTES), "r"(uint32(valid))    \
+               : "memory")
+  if constexpr (THROUGH_L1) COPY_ASYNC("ca");
+  else COPY_ASYNC("cg");
+#undef COPY_ASYNC
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -11,8 +11,9 @@ INLINE uint64 matrix_descriptor(uint32 start, uint32 down, uint32 across) {
   return uint64(across) << 32 | (start + (down << 16));
 }
 
-// A TURNED matrix in panels `across` apart, each with contiguous rows of 16 * PANEL bytes. The
-// 16 bytes that would be at place p, counted from a multiple of 1024 bytes, are at `swizzled(p)`.
+// A matrix in panels, each with contiguous lines of 16 * PANEL bytes. A TURNED one may span several
+// panels, `across` apart. The 16 bytes that would be at place p, counted from a multiple of 1024
+// bytes, are at `swizzled(p)`.
 template <int PANEL> INLINE uint64 panel_descriptor(uint32 start, uint32 across) {
   if constexpr (PANEL == 1) return matrix_descriptor(start, 8, across);
   constexpr uint64 MODE = PANEL == 8 ? 1 : PANEL == 4 ? 2 : 3;
@@ -62,14 +63,24 @@ template <int COUNT> INLINE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
 }
 
-// Starts sums (64 rows, 8 * TILES columns) += a * b. Each warp has 16 of the rows, in the registers
-// that `mma` would use. A block of b holds a column in each 16 bytes, or if TURNED a row.
-template <class T, bool TURNED, int TILES>
-INLINE void start_mma(float (&sums)[TILES][4], const uint32 (&a)[4], uint64 b) {
-  // Every width is handed sixteen tiles and names only its own, so that one operand list serves.
-  float s[16][4] = {};
-#pragma unroll
-  for (int i = 0; i < 4 * TILES; ++i) s[i / 4][i % 4] = sums[i / 4][i % 4];
+// An asm statement's operands cannot come from a loop, so each width's list extends the last.
+#define TIE(J) "+f"(sums[J][0]), "+f"(sums[J][1]), "+f"(sums[J][2]), "+f"(sums[J][3])
+#define TIES_1 TIE(0)
+#define TIES_2 TIES_1, TIE(1)
+#define TIES_3 TIES_2, TIE(2)
+#define TIES_4 TIES_3, TIE(3)
+#define TIES_5 TIES_4, TIE(4)
+#define TIES_6 TIES_5, TIE(5)
+#define TIES_7 TIES_6, TIE(6)
+#define TIES_8 TIES_7, TIE(7)
+#define TIES_9 TIES_8, TIE(8)
+#define TIES_10 TIES_9, TIE(9)
+#define TIES_11 TIES_10, TIE(10)
+#define TIES_12 TIES_11, TIE(11)
+#define TIES_13 TIES_12, TIE(12)
+#define TIES_14 TIES_13, TIE(13)
+#define TIES_15 TIES_14, TIE(14)
+#define TIES_16 TIES_15, TIE(15)
 #define SUMS_1 "%0, %1, %2, %3"
 #define SUMS_2 SUMS_1 ", %4, %5, %6, %7"
 #define SUMS_3 SUMS_2 ", %8, %9, %10, %11"
@@ -86,20 +97,32 @@ INLINE void start_mma(float (&sums)[TILES][4], const uint32 (&a)[4], uint64 b) {
 #define SUMS_14 SUMS_13 ", %52, %53, %54, %55"
 #define SUMS_15 SUMS_14 ", %56, %57, %58, %59"
 #define SUMS_16 SUMS_15 ", %60, %61, %62, %63"
-#define TIE(J) "+f"(s[J][0]), "+f"(s[J][1]), "+f"(s[J][2]), "+f"(s[J][3])
-#define TIE_4(J) TIE(J), TIE(J + 1), TIE(J + 2), TIE(J + 3)
-#define START_MMA(TYPES, SUMS)                                                              \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n%69k16.f32." TYPES " {" SUMS "}, "         \
-               "{%64, %65, %66, %67}, %68, 1, 1, 1, %70;"                                   \
-               : TIE_4(0), TIE_4(4), TIE_4(8), TIE_4(12)                                    \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(8 * TILES),        \
-                 "n"(int(TURNED)))
-#define WIDTH_OF(N)                                                                         \
-  if constexpr (TILES == N && same_type<T, float16>) START_MMA("f16.f16", SUMS_##N);        \
-  else if constexpr (TILES == N) START_MMA("bf16.bf16", SUMS_##N);
-  WIDTH_OF(1) WIDTH_OF(2) WIDTH_OF(3) WIDTH_OF(4) WIDTH_OF(5) WIDTH_OF(6) WIDTH_OF(7) WIDTH_OF(8)
-  WIDTH_OF(9) WIDTH_OF(10) WIDTH_OF(11) WIDTH_OF(12) WIDTH_OF(13) WIDTH_OF(14) WIDTH_OF(15)
-  WIDTH_OF(16)
-#pragma unroll
-  for (int i = 0; i < 4 * TILES; ++i) sums[i / 4][i % 4] = s[i / 4][i % 4];
+#define START_MMA(TYPES, N, SHAPE, INPUTS, TURN)                                                  \
+  asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32." TYPES " {" SUMS_##N "}, " INPUTS     \
+               ", 1, 1, 1, " TURN ";" : TIES_##N                                                  \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TURNED)))
+#define WIDTH_OF(N, ...)                                                                          \
+  if constexpr (TILES == N && same_type<T, float16>) START_MMA("f16.f16", N, __VA_ARGS__);        \
+  else if constexpr (TILES == N) START_MMA("bf16.bf16", N, __VA_ARGS__);
+
+// Starts sums (64 rows, 8 * TILES columns) += a * b. Each warp has 16 of the rows, in the registers
+// that `mma` would use. A block of b holds a column in each 16 bytes, or if TURNED a row.
+template <class T, bool TURNED, int TILES>
+INLINE void start_mma(float (&sums)[TILES][4], const uint32 (&a)[4], uint64 b) {
+  WIDTH_OF(1, "m64n8k16", "{%4, %5, %6, %7}, %8", "%9")
+  WIDTH_OF(2, "m64n16k16", "{%8, %9, %10, %11}, %12", "%13")
+  WIDTH_OF(3, "m64n24k16", "{%12, %13, %14, %15}, %16", "%17")
+  WIDTH_OF(4, "m64n32k16", "{%16, %17, %18, %19}, %20", "%21")
+  WIDTH_OF(5, "m64n40k16", "{%20, %21, %22, %23}, %24", "%25")
+  WIDTH_OF(6, "m64n48k16", "{%24, %25, %26, %27}, %28", "%29")
+  WIDTH_OF(7, "m64n56k16", "{%28, %29, %30, %31}, %32", "%33")
+  WIDTH_OF(8, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37")
+  WIDTH_OF(9, "m64n72k16", "{%36, %37, %38, %39}, %40", "%41")
+  WIDTH_OF(10, "m64n80k16", "{%40, %41, %42, %43}, %44", "%45")
+  WIDTH_OF(11, "m64n88k16", "{%44, %45, %46, %47}, %48", "%49")
+  WIDTH_OF(12, "m64n96k16", "{%48, %49, %50, %51}, %52", "%53")
+  WIDTH_OF(13, "m64n104k16", "{%52, %53, %54, %55}, %56", "%57")
+  WIDTH_OF(14, "m64n112k16", "{%56, %57, %58, %59}, %60", "%61")
+  WIDTH_OF(15, "m64n120k16", "{%60, %61, %62, %63}, %64", "%65")
+  WIDTH_OF(16, "m64n128k16", "{%64, %65, %66, %67}, %68", "%69")
 }

@@ -1,10 +1,12 @@
 """A model of how long a tiling takes. It only ranks what the tuner goes on to measure."""
 
-from math import gcd
+from math import gcd, prod
 from operator import add
 from typing import NamedTuple
 
 from convkernels.algorithms.implicit_gemm.geometry import ceil_div
+from convkernels.floor import LAUNCH_US, floor_us
+from convkernels.form import Form
 from convkernels.target import Target
 
 
@@ -12,30 +14,30 @@ class Rates(NamedTuple):
     """Cycles of one SM for each piece of Work, unless the name says otherwise."""
 
     cycles_per_us: float = 1700
-    launch_us: float = 4.0
-    mma: float = 1.65
-    group_mma: float = 1.05
+    launch_us: float = 4.4
+    mma: float = 1.21
+    group_mma: float = 0.68
     batch: float = 130
-    pipe: float = 1.0
-    lookup: float = 1.0
-    instruction: float = 0.31
-    copy_instructions: float = 32
-    alone: float = 4.0
+    pipe: float = 0.95
+    lookup: float = 0.65
+    instruction: float = 0.29
+    copy_instructions: float = 25
+    alone: float = 2.7
     """Between the instructions of one warp."""
-    l2_byte: float = 1 / 40
-    read: float = 2.0
-    write: float = 2.5
-    ragged: float = 6.0
-    trip: float = 1100
-    barrier: float = 80
-    drain_byte: float = 1 / 64
-    exposed_2: float = 0.35
-    exposed_3: float = 0.15
-    memory: float = 1.0
-    overlap: float = 4.0
-    memory_overlap: float = 4.0
-    second_launch_us: float = 3.0
-    second_byte_us: float = 1 / 2e6
+    l2_byte: float = 0.018
+    read: float = 1.72
+    write: float = 1.86
+    ragged: float = 5.5
+    trip: float = 1000
+    barrier: float = 140
+    drain_byte: float = 0.021
+    exposed_2: float = 0.54
+    exposed_3: float = 0.17
+    memory: float = 0.75
+    overlap: float = 2.6
+    memory_overlap: float = 1.68
+    second_launch_us: float = 3.2
+    second_byte_us: float = 3.4e-07
 
 
 RATES = Rates()
@@ -133,6 +135,31 @@ def estimate_us(demand: Demand, target: Target, rates: Rates = RATES) -> float:
     second_us = rates.second_launch_us + demand.second_bytes * rates.second_byte_us
     main_us = once_us + _longest(rates.memory_overlap, tiles_us, memory_us)
     return rates.launch_us + main_us + (second_us if demand.second_bytes else 0)
+
+
+def library_us(form: Form, target: Target) -> float:
+    """A hopeful guess at the best that cuDNN or cuBLAS does, with any copies around it."""
+    channels = form.x_per_group, form.y_per_group
+    if form.groups > 1 or any(count % 8 for count in channels):
+        return float("inf")
+    time_us = floor_us(form, target) - LAUNCH_US
+    pass_us = form.nbytes / target.bandwidth_gbps / 1e3
+    strided = prod(form.along("stride")) > 1
+    if form.taps > 1:
+        # Their tiles are about 100 channels wide.
+        arithmetic_us = form.flops / target.tensor_tflops / 1e6 * form.views()["w"].item_bytes / 2
+        time_us = max(1.1 * time_us, arithmetic_us * max(1.2, 100 / min(channels)))
+    elif form.result == "w":
+        time_us = 1.1 * time_us + 3
+    if strided and form.result == "x":
+        time_us *= 1.7 if form.x_per_group >= 128 else 2.5
+    aligned = form.taps == 1 and not strided and prod(form.along("y")) % 8 == 0
+    if form.layout == "channels_first" and not aligned:
+        time_us += 2 * pass_us + 4
+    if form.bias and (form.result == "w" or form.layout == "channels_first"):
+        time_us += pass_us
+    # Their kernels take longer to start than ours, which tells on the shortest layers.
+    return LAUNCH_US + time_us + 1.5
 
 
 def _cycles(plan: Schedule, work: Work, rates: Rates) -> float:

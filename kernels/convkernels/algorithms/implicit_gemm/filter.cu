@@ -55,7 +55,7 @@ INLINE void read_rows(uint32 (&a)[ROW_TILES][4], const Unit* image, const Octets
   const int lane = threadIdx.x % 32;
   const uint32 window = shared_address(image) + 16 * Image::window(first + lane / 16 * 8 + lane % 8);
 #pragma unroll
-  for (int i = 0; i < ROW_TILES; ++i) load_matrices<true>(a[i], window + 16 * octets[i][0]);
+  for (int i = 0; i < ROW_TILES; ++i) load_matrices<!Image::LINES>(a[i], window + 16 * octets[i][0]);
 }
 
 // Adds a warp's next BATCH steps of 16 pixels. Only warpgroups take more than one at a time.
@@ -71,16 +71,19 @@ INLINE void multiply(Tile& sums, const Unit* image, const Unit* features, const 
     open_mmas();
 #pragma unroll
     for (int step = 0; step < BATCH; ++step) {
-      const uint32 start = matrix_start(shared_address(features)) + (first + 16 * TEAMS * step) * PANEL;
-      const uint64 columns = panel_descriptor<PANEL>(start, Features::UNIT_PITCH);
+      const uint32 start = matrix_start(shared_address(features)), pixel = first + 16 * TEAMS * step;
+      const uint64 columns = Features::LINES
+          ? panel_descriptor<PANEL>(start + pixel / 8 / PANEL * Features::PIXEL_PITCH + pixel / 8 % PANEL, 1)
+          : panel_descriptor<PANEL>(start + pixel * PANEL, Features::UNIT_PITCH);
 #pragma unroll
-      for (int i = 0; i < ROW_TILES; ++i) start_mma<Element, true>(sums[i], rows[step][i], columns);
+      for (int i = 0; i < ROW_TILES; ++i)
+        start_mma<Element, !Features::LINES>(sums[i], rows[step][i], columns);
     }
     close_mmas();
     await_mmas<1>();
   } else if constexpr (sizeof(Element) == 2) {
-    const uint32 row = shared_address(features) + 16 * (first + lane % 16) * Features::PIXEL_PITCH;
-    read_columns<true>(b, row, Features::UNIT_PITCH);
+    const uint32 row = shared_address(features) + 16 * Features::window(first + lane % 16);
+    read_columns<!Features::LINES>(b, row, Features::UNIT_PITCH);
     read_rows(a, image, octets, first);
     accumulate(sums, a, b, bias);
   } else {
@@ -97,9 +100,9 @@ INLINE void multiply(Tile& sums, const Unit* image, const Unit* features, const 
       for (int j = 0; j < COLUMN_TILES; ++j) b[j][k] = columns[2 * j * Features::UNIT_PITCH].at[word];
       if (k == 0) continue;
 #pragma unroll
-      for (auto& row : a) round_operand(row);
+      for (int i = 0; i < ROW_TILES; ++i) round_operand(a[i]);
 #pragma unroll
-      for (auto& column : b) round_operand(column);
+      for (int j = 0; j < COLUMN_TILES; ++j) round_operand(b[j]);
       accumulate(sums, a, b, bias);
     }
   }
@@ -152,7 +155,8 @@ implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ 
     for (int half = 0; half < 2; ++half)
       octets[i][half] = octet_place(first_octet + 2 * i + (sizeof(Element) == 2 ? lane / 8 % 2 : half)) +
                         group * Image::UNITS * Image::UNIT_PITCH;
-  const int columns_at = FEATURES_AT + (group * Features::UNITS + column / PER_UNIT) / PANEL * Features::UNIT_PITCH;
+  const int columns_at = FEATURES_AT + (group * Features::UNITS + column / PER_UNIT) /
+                                           (Features::LINES ? 1 : PANEL) * Features::UNIT_PITCH;
 
   const auto x_corner = [&](int item) {
     return corner_of(walker + item * walkers, first_group, chunk * Image::UNITS);

@@ -43,7 +43,6 @@ class FilterKnobs(NamedTuple):
     loaders: int
     """Further warps that only load."""
     warpgroups: int
-    route: int = 0
 
     @property
     def tile(self) -> Tile:
@@ -71,21 +70,15 @@ class FilterTiling:
             raise Unavailable("sums pixels sixteen at a time")
         if image.fold > 1 and chunks > 1:
             raise Unavailable("a folded window is taken at once")
-        copies, warpgroups = (
-            bool(image.copy_bytes or layer.features.copy_bytes),
-            bool(knobs.warpgroups),
-        )
+        warpgroups, each = bool(knobs.warpgroups), 8 // image.per_unit
+        panel = gcd(knobs.columns, 8) if warpgroups else 0
+        self.x = Patch(image, knobs.tile, knobs.groups, knobs.octets * each)
+        self.y = Patch(layer.features, knobs.tile, knobs.groups, self.columns // 8 * each, panel)
+        copies = bool(self.x.copy_bytes or self.y.copy_bytes)
         self.crew = crew = Crew(
             layer.target, self.warps, knobs.loaders, knobs.depth, copies, warpgroups
         )
         self.fused_bias = layer.fused_bias and not warpgroups
-
-        each = 8 // image.per_unit
-        panel = gcd(knobs.columns, 8) if warpgroups else 0
-        self.x = Patch(image, knobs.tile, knobs.groups, knobs.octets * each, 0, knobs.route)
-        self.y = Patch(
-            layer.features, knobs.tile, knobs.groups, self.columns // 8 * each, panel, knobs.route
-        )
         for patch in (self.x, self.y):
             patch.hold(crew.movers, crew.in_flight if copies else crew.in_flight * 2 // 3)
         grain = _SWIZZLE_UNITS if self.y.panel > 1 else 8

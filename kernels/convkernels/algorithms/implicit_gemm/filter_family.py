@@ -39,7 +39,9 @@ class FilterLayer:
         self.fused_bias = (form.bias, form.bias_operand) == ("channel", "y")
         self.fused_bias = self.fused_bias and views["grad_bias"].strides == (1,)
         self.nbytes = self.image(0).read_bytes + y.nbytes + self.filter.nbytes
-        self._tiles = cache(lambda fold, capacity: best_tiles(self.image(fold), capacity, 16))
+        self._tiles = cache(
+            lambda fold, capacity: best_tiles(self.image(fold), capacity, y.shape[1] // groups, 16)
+        )
         self._columns = column_splits(self.features.channels)
 
     def tiling(self, knobs: FilterKnobs) -> FilterTiling:
@@ -88,7 +90,7 @@ class FilterLayer:
         for groups in (g for g in (1, 2, 3, 4, 5, 7, 8) if g <= self.features.groups > 1):
             yield with_as_many_warps(groups=groups)
         yield from (knobs._replace(teams=teams) for teams in (1, 2, 4, 7, 8, 16))
-        copies = self.image(knobs.fold).copy_bytes or self.features.copy_bytes
+        copies = self.image(knobs.fold).copies or self.features.copies
         yield from (knobs._replace(depth=depth) for depth in range(1, 5 if copies else 3))
         yield from (knobs._replace(loaders=loaders) for loaders in (0, 4, 8))
         yield knobs._replace(warpgroups=1 - knobs.warpgroups)

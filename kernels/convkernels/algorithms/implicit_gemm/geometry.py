@@ -146,6 +146,18 @@ class Image:
         return widest(self.view, 4) if self.fold == 1 and self.reaches[2].skip == 1 else 1
 
     @cached_property
+    def line_vector(self) -> int:
+        """How many pixels one asynchronous copy can take, if there is no halo to shift by."""
+        plain = all(reach.span == reach.step == 1 for reach in self.reaches)
+        if not (plain and self.planar and self.view.item_bytes == 2):
+            return 1
+        return gcd(self.row_vector, self.reaches[2].origin)
+
+    @property
+    def copies(self) -> bool:
+        return self.copy_bytes > 0 or self.line_vector > 1
+
+    @cached_property
     def fold_vector(self) -> int:
         """How many elements of a folded row one load can take."""
         view, skip = self.view, self.reaches[2].skip

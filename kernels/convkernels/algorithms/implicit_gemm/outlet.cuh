@@ -86,6 +86,14 @@ INLINE void stage(const Outlet& outlet, const Sum<Element> (&sums)[ROW_TILES][CO
   }
 }
 
+template <class T> INLINE Vector<T, RESULT_VECTOR> read_vector(const T* address) {
+  Packed<T, RESULT_VECTOR> packed;
+  packed.load(address);
+  Vector<T, RESULT_VECTOR> vector;
+  memcpy(&vector, &packed.words, sizeof vector);
+  return vector;
+}
+
 // A thread works out a place once, and stores a vector there in each of DRAIN_RUN channels.
 INLINE void drain(Result* result, const Staged* staged, Corner corner, int first_channel,
                   const Epilogue& epilogue) {
@@ -128,23 +136,27 @@ INLINE void drain(Result* result, const Staged* staged, Corner corner, int first
       continue;
     const int channel = group * RESULT_CHANNELS + column;
     const Offset offset = n * STRIDE_N + channel * STRIDE_C + d * STRIDE_D + h * STRIDE_H + w * STRIDE_W;
-    Packed<Staged, RESULT_VECTOR> values[DRAIN_RUN];
+    Vector<Staged, RESULT_VECTOR> values[DRAIN_RUN];
 #pragma unroll
-    for (int c = 0; c < DRAIN_RUN; ++c) values[c].load(from + c * STAGED_COLUMN);
+    for (int c = 0; c < DRAIN_RUN; ++c) values[c] = read_vector(from + c * STAGED_COLUMN);
 #pragma unroll
     for (int c = 0; c < DRAIN_RUN; ++c) {
       if (!within(column + c, RESULT_CHANNELS, COLUMNS)) continue;
       Result* const target = result + offset + c * STRIDE_C;
       if constexpr (LATE_EPILOGUE) {
+        // The epilogue reads from registers, which whole vectors have filled.
+        Vector<Bias, RESULT_VECTOR> bias;
+        Vector<Result, RESULT_VECTOR> residual;
+        if constexpr (FULL_BIAS) bias = read_vector(epilogue.bias + offset + c * STRIDE_C);
+        if constexpr (RESIDUAL) residual = read_vector(epilogue.residual + offset + c * STRIDE_C);
+        const Epilogue near{FULL_BIAS ? bias.at : epilogue.bias, residual.at, epilogue.scales};
         Real finished[RESULT_VECTOR];
 #pragma unroll
         for (int e = 0; e < RESULT_VECTOR; ++e)
-          finished[e] = epilogue(values[c][e], channel + (PLANAR_RESULT ? c : e), offset + c * STRIDE_C + e);
+          finished[e] = near(values[c].at[e], channel + (PLANAR_RESULT ? c : e), e);
         store_vector(target, narrow_all<Result>(finished));
       } else {
-        Vector<Result, RESULT_VECTOR> finished;
-        memcpy(&finished, &values[c].words, sizeof finished);
-        store_vector(target, finished);
+        store_vector(reinterpret_cast<Staged*>(target), values[c]);
       }
     }
   }

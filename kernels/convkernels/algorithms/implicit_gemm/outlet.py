@@ -11,7 +11,6 @@ from convkernels.algorithms.implicit_gemm.geometry import (
     is_planar,
     widest,
 )
-from convkernels.form import Form
 from convkernels.program import Constant
 from convkernels.target import Target
 from convkernels.view import View
@@ -20,14 +19,18 @@ from convkernels.view import View
 class Result:
     """The tensor that a layer writes."""
 
-    def __init__(self, form: Form, view: View, image: Image, target: Target) -> None:
+    def __init__(self, view: View, addends: list[View], image: Image, target: Target) -> None:
+        """`addends` are the tensors of its shape that the epilogue reads."""
         self.view, self.wrapped = view, image.wrapped
         self.channels = view.shape[1] // image.groups
         self.planar = is_planar(view)
         self.phases = tuple(reach.phases for reach in image.reaches)
-        self.staged_bytes = 4 if form.residual or form.bias == "full" else view.item_bytes
+        self.staged_bytes = 4 if addends else view.item_bytes
         self.matrices = target.architecture >= 90 and self.staged_bytes == 2
         self.vector = widest(view, 4) if self.planar else widest(view, 1, self.channels)
+        for addend in addends:
+            if addend.alignment < UNIT_BYTES:
+                self.vector = gcd(self.vector, addend.alignment // addend.item_bytes)
 
 
 class Outlet:

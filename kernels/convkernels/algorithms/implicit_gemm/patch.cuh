@@ -1,8 +1,10 @@
 // Brings one tile's pixels, halo included, from any layout into shared memory, as units.
 //
-// Padding, channels past a group's end and samples past the batch become zeros. There are three
+// Padding, channels past a group's end and samples past the batch become zeros. There are four
 // ways in, and patch.py picks one:
 //   copy    cp.async, where channels are contiguous and aligned;
+//   lines   cp.async of channels-first pixels without a halo: they stay in a line for each channel,
+//           and ldmatrix transposes them;
 //   gather  through registers, VECTOR pixels of a unit's channels at a time, transposing;
 //   fold    through registers, with the window's whole row as one pixel's channels, so that three
 //           channels and seven taps fill three units and not seven.
@@ -28,37 +30,56 @@ template <class Numbers> struct Patch {
   static constexpr int BLOCK_GROUPS = at[27], UNITS = at[28], FOLD = at[29], FOLD_GAP = at[30];
   static constexpr int ROW = at[31], PIXEL_PITCH = at[32], UNIT_PITCH = at[33];
   static constexpr int COPY_BYTES = at[34], VECTOR = at[35], UNIT_LANES = at[36], HELD = at[37];
-  static constexpr int WRAPPED = at[38], PANEL = at[39], FOLD_VECTOR = at[40], ROUTE = at[41];
+  static constexpr int WRAPPED = at[38], PANEL = at[39], FOLD_VECTOR = at[40], LINE_PITCH = at[41];
 
   static constexpr int ROWS = EXTENT_N * EXTENT_D * EXTENT_H, ALL_UNITS = BLOCK_GROUPS * UNITS;
   // Vectors are aligned in the tensor, so the first may start before the patch.
   static constexpr int LEAD = (ORIGIN_W % VECTOR + VECTOR) % VECTOR;
   static constexpr int VECTORS = ceil_div(LEAD + EXTENT_W, VECTOR);
-  static constexpr int PIECES = COPY_BYTES ? 16 / COPY_BYTES : 1;
+  static constexpr bool LINES = LINE_PITCH > 0;
+  static constexpr int PIECES = COPY_BYTES && !LINES ? 16 / COPY_BYTES : 1;
   static constexpr int TASK_UNITS = FOLD > 1 ? UNITS : 1;
   static constexpr int TASKS = ROWS * VECTORS * ALL_UNITS / TASK_UNITS * PIECES;
 
-  // A folded row is read as LINES runs of memory, each of LINE_LOADS vectors: a line for each
+  // A folded row is read as RUNS runs of memory, each of RUN_LOADS vectors: a run for each
   // channel, or one for all where they are interleaved.
   static constexpr int INTERLEAVED = FOLD_VECTOR > 1 && STRIDE_C == 1 ? CHANNELS : 1;
-  static constexpr int LINES = CHANNELS / INTERLEAVED;
+  static constexpr int RUNS = CHANNELS / INTERLEAVED;
   static constexpr int BACK = FOLD_VECTOR > 1 && FOLD_GAP < 0 ? FOLD - 1 : 0;
-  static constexpr int LINE_LEAD = ((ORIGIN_W - BACK) * INTERLEAVED % FOLD_VECTOR + FOLD_VECTOR) % FOLD_VECTOR;
-  static constexpr int LINE_LOADS = ceil_div(LINE_LEAD + FOLD * INTERLEAVED, FOLD_VECTOR);
+  static constexpr int RUN_LEAD = ((ORIGIN_W - BACK) * INTERLEAVED % FOLD_VECTOR + FOLD_VECTOR) % FOLD_VECTOR;
+  static constexpr int RUN_LOADS = ceil_div(RUN_LEAD + FOLD * INTERLEAVED, FOLD_VECTOR);
 
   // HELD tasks a thread.
-  struct Fetched { Run<VECTOR * FOLD_VECTOR> runs[HELD][FOLD > 1 ? LINES * LINE_LOADS : PER_UNIT]; };
+  struct Fetched { Run<VECTOR * FOLD_VECTOR> runs[HELD][FOLD > 1 ? RUNS * RUN_LOADS : PER_UNIT]; };
 
   // Where the window of the tile's `pixel`th pixel starts, in units.
-  static INLINE int window(int pixel) {
-    Digits digits{uint32(pixel)};
+  static INLINE int window(uint32 pixel) {
+    if constexpr (LINES) return pixel % 8 * LINE_PITCH + pixel / 8;
+    if constexpr (ROW == TILE_W && ROWS == EXTENT_N * TILE_D * TILE_H) return pixel * PIXEL_PITCH;
+    Digits digits{pixel};
     const int w = digits.next<TILE_W>(), h = digits.next<TILE_H>(), d = digits.next<TILE_D>();
     const int row = (digits.rest * EXTENT_D + d * STEP_D) * EXTENT_H + h * STEP_H;
     return (row * ROW + w) * PIXEL_PITCH;
   }
 
   static INLINE void copy(Unit* shared, const Element* tensor, Corner corner) {
-    if constexpr (COPY_BYTES > 0) {
+    if constexpr (LINES) {
+#pragma unroll 1
+      for (int index = mover(); index < TASKS; index += MOVERS) {
+        const Task task(index);
+        const Source source(task, corner);
+        const bool wanted = source.valid && uint32(source.w) < WIDTH;
+        const Element* from = tensor + (source.offset + source.channel * STRIDE_C);
+        const uint32 pixel = task.row * ROW + task.w, octet = pixel / 8;
+        const int first = task.unit * UNIT_PITCH + octet / PANEL * PIXEL_PITCH + octet % PANEL;
+#pragma unroll
+        for (int c = 0; c < 8; ++c) {
+          const bool valid = wanted && source.channel + (CHANNELS % 8 ? c : 0) < CHANNELS;
+          Element* line = reinterpret_cast<Element*>(shared + swizzled<PANEL>(first + c * LINE_PITCH));
+          copy_async<COPY_BYTES>(line + pixel % 8, from + c * STRIDE_C, valid);
+        }
+      }
+    } else if constexpr (COPY_BYTES > 0) {
 #pragma unroll 2
       for (int index = mover(); index < TASKS; index += MOVERS) {
         const Task task(index);
@@ -66,8 +87,8 @@ template <class Numbers> struct Patch {
         const int channel = source.channel + task.piece * (PER_UNIT / PIECES);
         const bool valid = source.valid && uint32(source.w) < WIDTH && channel < CHANNELS;
         char* target = reinterpret_cast<char*>(shared + task.place(task.w));
-        const Element* from = valid ? tensor + (source.offset + channel) : tensor;
-        copy_async<COPY_BYTES, COPY_BYTES < 16 || ROUTE>(target + task.piece * COPY_BYTES, from, valid);
+        const Element* from = tensor + (source.offset + channel);
+        copy_async<COPY_BYTES>(target + task.piece * COPY_BYTES, from, valid);
       }
     }
   }
@@ -157,21 +178,21 @@ template <class Numbers> struct Patch {
 
   template <class Runs> static INLINE void fetch_row(Runs& runs, const Element* from, int w, bool wanted) {
 #pragma unroll
-    for (int i = 0; i < LINES * LINE_LOADS; ++i) {
-      const int load = i % LINE_LOADS, first = load * FOLD_VECTOR - LINE_LEAD - BACK * INTERLEAVED;
+    for (int i = 0; i < RUNS * RUN_LOADS; ++i) {
+      const int load = i % RUN_LOADS, first = load * FOLD_VECTOR - RUN_LEAD - BACK * INTERLEAVED;
       // No vector crosses the end of a row, so its first element's pixel speaks for all.
       const int pixel = FOLD_VECTOR == 1 ? load * FOLD_GAP
                                          : (first - (first < 0 ? INTERLEAVED - 1 : 0)) / INTERLEAVED;
       const Offset along = FOLD_VECTOR == 1 ? pixel * STRIDE_W : first;
-      runs[i].read(from + (i / LINE_LOADS * STRIDE_C + along), wanted && uint32(w + pixel) < WIDTH);
+      runs[i].read(from + (i / RUN_LOADS * STRIDE_C + along), wanted && uint32(w + pixel) < WIDTH);
     }
   }
 
   template <class Runs> static INLINE Held folded(const Runs& runs, int element) {
     const int tap = element / CHANNELS, c = element % CHANNELS;
-    const int place = LINE_LEAD + (BACK ? BACK - tap : tap) * INTERLEAVED + c % INTERLEAVED;
+    const int place = RUN_LEAD + (BACK ? BACK - tap : tap) * INTERLEAVED + c % INTERLEAVED;
     if (tap >= FOLD) return {};
-    return element_of(runs[c / INTERLEAVED * LINE_LOADS + place / FOLD_VECTOR], place % FOLD_VECTOR);
+    return element_of(runs[c / INTERLEAVED * RUN_LOADS + place / FOLD_VECTOR], place % FOLD_VECTOR);
   }
 
   static INLINE void store(Unit* shared, const Fetched& fetched, int first) {

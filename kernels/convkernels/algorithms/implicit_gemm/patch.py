@@ -16,9 +16,7 @@ _MAX_VECTOR = 4
 
 
 class Patch:
-    def __init__(
-        self, image: Image, tile: Tile, groups: int, units: int, panel: int = 0, route: int = 0
-    ) -> None:
+    def __init__(self, image: Image, tile: Tile, groups: int, units: int, panel: int = 0) -> None:
         """Of `groups` groups, `units` units each.
 
         With a `panel`, a warpgroup reads it by descriptor, and may take so many units as one.
@@ -26,34 +24,26 @@ class Patch:
         if image.wrapped and tile[0] > 1:
             raise Unavailable("the samples form one row here")
         self.image, self.tile, self.groups, self.units = image, tile, groups, units
-        self.route = route
         depth, height, width = image.reaches
         self.extents = tile[0], depth.extent(tile[1]), height.extent(tile[2]), width.extent(tile[3])
         self.rows = self.extents[0] * self.extents[1] * self.extents[2]
         self.row = ceil_div(self.extents[3], width.step) * width.step
         every, pixels = groups * units, self.rows * self.row
 
-        self.vector, self.unit_lanes = 1, every
-        if image.fold > 1:
-            self.unit_lanes = 1
-        elif image.planar:
-            advance = tile[3] * width.step if tile[3] < width.positions else 0
-            self.vector = gcd(image.row_vector, _MAX_VECTOR, advance)
-            self.unit_lanes = every if every == 3 and self.vector > 2 else gcd(every, self.vector)
-
-        # ldmatrix reads one unit of eight neighbouring pixels: no bank may come twice. That takes
-        # an odd pitch, a swizzle, or a plane for each unit, which cp.async fills at half speed.
-        self.panel = panel if image.copy_bytes and panel else 1
-        if self.panel > 1:
-            self.pixel_pitch, self.unit_pitch = self.panel, pixels * self.panel
-            self.size = every * pixels
-        elif not panel and (every % 2 or (image.copy_bytes and (route != 1 or every >= 8))):
-            self.pixel_pitch, self.unit_pitch = every | 1, 1
-            self.size = pixels * self.pixel_pitch
+        self.copy_bytes, self.vector, self.unit_lanes = image.copy_bytes, 1, every
+        self.panel, self.line_pitch = 1, 0
+        if gcd(image.line_vector, tile[3]) > 1 and pixels % 8 == 0:
+            self.vector, self.unit_lanes = gcd(image.line_vector, tile[3]), 1
+            self.copy_bytes = 2 * self.vector
+            self._lay_out_lines(every, pixels // 8, panel > 0)
         else:
-            shift = 8 // every if not image.planar and every in (2, 4) else 1
-            self.pixel_pitch, self.unit_pitch = 1, pixels + (shift - pixels) % 8
-            self.size = every * self.unit_pitch
+            if image.fold > 1:
+                self.unit_lanes = 1
+            elif image.planar:
+                advance = tile[3] * width.step if tile[3] < width.positions else 0
+                self.vector = gcd(image.row_vector, _MAX_VECTOR, advance)
+                self.unit_lanes = 3 if every == 3 and self.vector > 2 else gcd(every, self.vector)
+            self._lay_out_units(every, pixels, panel)
 
         vectors = ceil_div(width.origin % self.vector + self.extents[3], self.vector)
         self.tasks = self.rows * vectors * (groups if image.fold > 1 else every)
@@ -61,10 +51,34 @@ class Patch:
         self.held = self.batches = 1
         self.registers = 0
 
+    def _lay_out_units(self, units: int, pixels: int, panel: int) -> None:
+        # ldmatrix reads one unit of eight neighbouring pixels: no bank may come twice. That takes
+        # a swizzle, an odd pitch, or a plane for each unit, which cp.async fills at half speed.
+        if self.copy_bytes and panel > 1:
+            self.panel = self.pixel_pitch = panel
+            self.unit_pitch, self.size = pixels * panel, pixels * units
+        elif not panel and (units % 2 or self.copy_bytes):
+            self.pixel_pitch, self.unit_pitch = units | 1, 1
+            self.size = pixels * self.pixel_pitch
+        else:
+            shift = 8 // units if not self.image.planar and units in (2, 4) else 1
+            self.pixel_pitch, self.unit_pitch = 1, pixels + (shift - pixels) % 8
+            self.size = units * self.unit_pitch
+
+    def _lay_out_lines(self, units: int, octets: int, panels: bool) -> None:
+        """`pixel_pitch` is then from one octet of pixels, or one panel of them, to the next."""
+        if panels:
+            self.panel = self.line_pitch = gcd(octets, 8)
+            self.pixel_pitch, self.size = 8 * units * self.panel, 8 * units * octets
+        else:
+            self.line_pitch, self.pixel_pitch = octets | 1, 1
+            self.size = 8 * units * self.line_pitch
+        self.unit_pitch = 8 * self.line_pitch
+
     def hold(self, threads: int, registers: int) -> None:
         """Have each thread keep as many loads in flight as so many registers take."""
         image = self.image
-        if not image.copy_bytes:
+        if not self.copy_bytes:
             words = ceil_div(self.vector * image.fold_vector * image.view.item_bytes, 4)
             rounds = ceil_div(self.tasks, threads)
             self.batches = ceil_div(rounds, max(1, registers // (image.loads * words)))
@@ -91,24 +105,29 @@ class Patch:
             *(reach.origin for reach in image.reaches),
             *(self.groups, self.units, image.fold, image.fold_gap),
             *(self.row, self.pixel_pitch, self.unit_pitch),
-            *(image.copy_bytes, self.vector, self.unit_lanes, self.held),
-            *(image.wrapped, self.panel, image.fold_vector, self.route),
+            *(self.copy_bytes, self.vector, self.unit_lanes, self.held),
+            *(image.wrapped, self.panel, image.fold_vector, self.line_pitch),
         )
 
     @property
     def conflicts(self) -> float:
         """The mean passes of an ldmatrix: eight pixels that span two rows may meet in a bank."""
         width, pitch = self.tile[3], self.row * self.image.reaches[1].step
-        if width % 8 == 0 or (pitch - width) % 8 == 0:
+        if self.line_pitch or width % 8 == 0 or (pitch - width) % 8 == 0:
             return 1.0
         return 1 + min(1.0, (8 - gcd(width, 8)) / width)
 
     def work(self) -> Work:
         """Of loading it once."""
         image, runs, warp_tasks = self.image, self._runs(), self.tasks / 32
-        if image.copy_bytes:
-            scattered = self.unit_pitch > 1 and self.panel == 1 and not self.route
-            lines = self.tasks if scattered else runs.lines
+        if self.line_pitch:
+            lookups = (
+                8 * warp_tasks * max(1.0, self.copy_bytes / 4, 32 * self.vector / self.tile[3])
+            )
+            moved = Work(pipe=self.size / 8, lookups=lookups, copies=2.5 * warp_tasks)
+            return moved._replace(l2_bytes=runs.sectors, reads=runs.lines)
+        if self.copy_bytes:
+            lines = self.tasks if self.unit_pitch > 1 and self.panel == 1 else runs.lines
             return Work(pipe=8 * warp_tasks, copies=warp_tasks, l2_bytes=runs.sectors, reads=lines)
         apart = image.view.strides[4] * image.reaches[2].skip * image.view.item_bytes
         if image.planar:
@@ -148,9 +167,13 @@ class Patch:
         return Runs(pixels, channels * self.groups * item, all_channels * item)
 
 
-def best_tiles(image: Image, capacity: int, multiple: int = 1) -> list[Tile]:
-    """Tiles for warps that take `capacity` positions, least waste first."""
+def best_tiles(image: Image, capacity: int, channels: int, multiple: int = 1) -> list[Tile]:
+    """Tiles for warps that take `capacity` positions, least waste first.
+
+    The other tensor, which is not read through the window, has so many `channels`.
+    """
     units = min(image.units, 4)
+    others = min(channels, 128) * units / image.units
 
     def waste(tile: Tile) -> float:
         patch = Patch(image, tile, 1, units)
@@ -158,9 +181,8 @@ def best_tiles(image: Image, capacity: int, multiple: int = 1) -> list[Tile]:
         rows = capacity if multiple == 1 else prod(tile) + capacity / 8
         products = rows * units * (image.taps * patch.conflicts / 6 + 0.3)
         moves = load.l2_bytes / 32 + 2 * load.reads + 4 * load.copies + load.gathers / 8
-        # What is not read through the window has the tile's own rows.
-        if image.planar and tile[3] < image.grid[3]:
-            moves += 16 * units * prod(tile[:3])
+        if image.planar:
+            moves += 4 * others * prod(tile[:3]) / (tile[2] if tile[3] >= image.grid[3] else 1)
         return prod(image.tile_counts(tile)) * (products + moves)
 
     tiles = sorted(set(tiles_of(image, capacity, multiple)))

@@ -44,7 +44,9 @@ class PixelLayer:
         self.filter = weights.permute(0, 2, 1, 3) if backward else weights
         """By group, result channel, summed channel and tap."""
         image = self.image(0)
-        self.result = Result(form, result, image, target)
+        addends = [views["residual"]] if form.residual else []
+        addends += [views["bias"]] if form.bias == "full" else []
+        self.result = Result(result, addends, image, target)
         self.weights_fit = widest(self.filter, 2) == image.per_unit
 
         taps = Counter(product(*(reach.lands for reach in image.reaches)))
@@ -52,7 +54,9 @@ class PixelLayer:
         window = axes[2].window
         self.phase_taps = {window: [n // window for n in taps.values()], 1: list(taps.values())}
         self.nbytes = result.nbytes + weights.nbytes + image.read_bytes
-        self._tiles = cache(lambda fold, capacity: best_tiles(self.image(fold), capacity))
+        self._tiles = cache(
+            lambda fold, capacity: best_tiles(self.image(fold), capacity, result.shape[1] // groups)
+        )
         self._columns = column_splits(self.result.channels)
 
     def tiling(self, knobs: PixelKnobs) -> PixelTiling:
@@ -108,7 +112,7 @@ class PixelLayer:
             yield from resized(other, row_tiles, 1, groups=groups)
         for chunks in {ceil_div(image.units, most) for most in (2, 4, 8, 16, 32, 64)}:
             yield knobs._replace(units=ceil_div(image.units, chunks))
-        yield from (knobs._replace(depth=d) for d in range(1, 5 if image.copy_bytes else 3))
+        yield from (knobs._replace(depth=d) for d in range(1, 5 if image.copies else 3))
         yield from (knobs._replace(weights=w) for w in range(4))
         yield from (knobs._replace(loaders=loaders) for loaders in (0, 4, 8))
         yield knobs._replace(warpgroups=1 - knobs.warpgroups)

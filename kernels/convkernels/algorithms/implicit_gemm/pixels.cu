@@ -33,10 +33,10 @@ struct Operands {
 template <int STEP> INLINE void read_pixels(uint32 (&a)[4], const Operands& lane, int row) {
   constexpr int FIRST = PATCH_PLACES[2 * STEP], SECOND = PATCH_PLACES[2 * STEP + 1];
   if constexpr (SECOND >= 0) {
-    load_matrices<false>(a, lane.pixels[row] + lane.pixel_half * 16 * (SECOND - FIRST) + 16 * FIRST);
+    load_matrices<Source::LINES>(a, lane.pixels[row] + lane.pixel_half * 16 * (SECOND - FIRST) + 16 * FIRST);
   } else {
     uint32 half[2];
-    load_matrices<false>(half, lane.pixels[row] + 16 * FIRST);
+    load_matrices<Source::LINES>(half, lane.pixels[row] + 16 * FIRST);
     a[0] = half[0], a[1] = half[1], a[2] = a[3] = 0;
   }
   round_operand(a);
@@ -52,9 +52,9 @@ template <int STEP> INLINE void multiply(Sums& sums, const Operands& lane) {
   const uint32 row = lane.weights + lane.weight_half * 16 * APART<STEP> + 16 * WEIGHTS_OF<STEP>;
   read_columns<false>(b, row, 8 * COLUMN_PITCH);
 #pragma unroll
-  for (auto& column : b) {
-    if (APART<STEP> == 0) column[1] = 0;
-    round_operand(column);
+  for (int j = 0; j < COLUMN_TILES; ++j) {
+    if (APART<STEP> == 0) b[j][1] = 0;
+    round_operand(b[j]);
   }
 #pragma unroll
   for (int i = 0; i < ROW_TILES; ++i) {
@@ -116,7 +116,7 @@ INLINE void sum_phases(Sums* sums, const Operands& lane, const Outlet& outlet) {
     multiply_all<FIRST, END, true>(sums[PHASE], moved);
     if constexpr (WARPGROUPS) pin(sums[PHASE]);
 #pragma unroll
-    for (uint32& row : moved.pixels) row += 16 * PATCH_PERIOD;
+    for (int i = 0; i < ROW_TILES; ++i) moved.pixels[i] += 16 * PATCH_PERIOD;
     moved.weights += (WARPGROUPS ? 1 : 16) * WEIGHT_PERIOD;
   }
   if constexpr (LEAVE_EARLY) stage<PHASE>(outlet, sums[PHASE]);
@@ -168,7 +168,7 @@ implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ fi
       [&] {
         if constexpr (!STREAM && !COPY_WEIGHTS) keep_weights();
 #pragma unroll
-        for (Sums& phase : sums) clear(phase);
+        for (int phase = 0; phase < ALL_PHASES; ++phase) clear(sums[phase]);
       },
       [&](uint32 item, Unit* stage) {
         Source::copy(stage, source, corner(item));

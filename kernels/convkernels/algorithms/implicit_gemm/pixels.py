@@ -45,7 +45,6 @@ class PixelKnobs(NamedTuple):
     loaders: int
     """Further warps that only load."""
     warpgroups: int
-    route: int = 0
 
     @property
     def tile(self) -> Tile:
@@ -67,11 +66,11 @@ class PixelTiling:
         self.row_tiles = ceil_div(prod(knobs.tile), 16 * knobs.warp_rows)
         self.batch = max(1, 4 // self.row_tiles) if warpgroups else 1
         self.repeats, self.steps = self._roll(layer.phase_taps[image.fold])
-        copies = image.copy_bytes > 0
+        self.patch = Patch(image, knobs.tile, knobs.groups, knobs.units)
+        copies = self.patch.copy_bytes > 0
         self.crew = crew = Crew(
             layer.target, self.warps, knobs.loaders, knobs.depth, copies, warpgroups
         )
-        self.patch = Patch(image, knobs.tile, knobs.groups, knobs.units, 0, knobs.route)
         self.patch.hold(crew.movers, crew.in_flight)
         share = Share(knobs.groups, columns, knobs.units)
         self.weights = Weights(
@@ -118,6 +117,8 @@ class PixelTiling:
         end += 0 if weights.stream else weights.chunks * weights.size
         self.staged_at = -1 if in_place else end
         self.shared_units = end + (0 if in_place else staged)
+        # compute-sanitizer takes the half-empty last step of a warpgroup to be a whole one.
+        self.shared_units += 8 * self.knobs.columns * self.knobs.warpgroups
 
     def demand(self) -> Demand:
         knobs, weights, crew = self.knobs, self.weights, self.crew

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from convkernels.algorithms.contract import Algorithm, Offer
-from convkernels.algorithms.implicit_gemm.cost import Demand, estimate_us
+from convkernels.algorithms.implicit_gemm.cost import Demand, estimate_us, library_us
 from convkernels.algorithms.implicit_gemm.geometry import MAX_FOLDED, ceil_div, merged_groups
 from convkernels.errors import Unavailable
 from convkernels.floor import floor_us
@@ -16,7 +16,9 @@ from convkernels.target import Target
 from convkernels.variant import Attribute, Variant
 
 _MAX_TAPS = 512
-_OFFERS, _PROMISING, _REFINEMENTS = 12, 3, 8
+_OFFERS, _REFINEMENTS = 12, 8
+# How long a layer must take for a first, second and third offer to be promising.
+_WORTH_US = (0, 10, 60)
 # A wide layer is a library's: its tiles fit, and Hopper's own instructions are half as fast again.
 _WIDE_CHANNELS = 128
 
@@ -28,7 +30,6 @@ TILE_PARAMETERS = {
     "fold": range(2),
     "loaders": range(0, 9, 4),
     "warpgroups": range(2),
-    "route": range(3),
 }
 
 Knobs = Any
@@ -86,11 +87,15 @@ class TiledAlgorithm(Algorithm):
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
         if _is_wide(form):
             raise Unavailable("leaves wide dense layers to the libraries")
-        ranked = _ranked(self, form, target.model_dump_json())
-        rival_us = _library_us(form, target)
+        rival_us = library_us(form, target)
+        # Where a library is at the floor already, a quick look for tilings will do.
+        hopeful = rival_us > 1.15 * floor_us(form, target)
+        ranked = _ranked(self, form, target.model_dump_json(), hopeful)
         for rank, (time_us, knobs) in enumerate(ranked):
-            close = time_us < min(1.25 * ranked[0][0], rival_us)
-            yield Offer(Variant.of(self.name, **knobs._asdict()), rank < _PROMISING and close)
+            # Each one tried costs a compilation, which a short layer repays less.
+            worth = time_us >= _WORTH_US[rank] if rank < len(_WORTH_US) else False
+            close = time_us < min(1.25 * ranked[0][0], rival_us * (0.95 if rank else 1.05))
+            yield Offer(Variant.of(self.name, **knobs._asdict()), hopeful and worth and close)
 
     def refine(self, form: Form, target: Target, leader: Variant) -> list[Variant]:
         layer = self.layer(form, form.views(), target)
@@ -124,14 +129,6 @@ def _is_wide(form: Form) -> bool:
     return narrowest > _WIDE_CHANNELS * (2 if odd else 1)
 
 
-def _library_us(form: Form, target: Target) -> float:
-    """A hopeful guess at what cuDNN or cuBLAS takes."""
-    narrowest = min(form.x_per_group, form.y_per_group)
-    if form.groups > 1 or narrowest < 64 or form.x_per_group % 8 or form.y_per_group % 8:
-        return float("inf")
-    return floor_us(form, target) * (2.0 if form.layout == "channels_first" else 1.5)
-
-
 def _estimate_us(layer: Layer, knobs: Knobs) -> float:
     try:
         return estimate_us(layer.tiling(knobs).demand(), layer.target)
@@ -140,21 +137,25 @@ def _estimate_us(layer: Layer, knobs: Knobs) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _ranked(family: TiledAlgorithm, form: Form, target_json: str) -> list[tuple[float, Knobs]]:
+def _ranked(
+    family: TiledAlgorithm, form: Form, target_json: str, thorough: bool
+) -> list[tuple[float, Knobs]]:
     """Walk downhill from the best seeds, then pick tilings that are both fast and unlike."""
     layer = family.layer(form, form.views(), Target.model_validate_json(target_json))
     times = {knobs: _estimate_us(layer, knobs) for knobs in layer.seeds()}
     visited = set()
     leaders = {knobs.warpgroups: knobs for knobs in sorted(times, key=lambda k: -times[k])}
     for knobs in (*leaders.values(), *sorted(times, key=times.__getitem__)[1 : 3 - len(leaders)]):
-        while knobs not in visited and times[knobs] < float("inf"):
+        while thorough and knobs not in visited and times[knobs] < float("inf"):
             visited.add(knobs)
             around = [knobs, *layer.neighbours(knobs)]
             times |= {other: _estimate_us(layer, other) for other in around if other not in times}
             knobs = min(around, key=times.__getitem__)
 
-    feasible = sorted((time, knobs) for knobs, time in times.items() if time < float("inf"))
-    scores = {knobs: time for time, knobs in feasible[: 8 * _OFFERS]}
+    # Equal times come from knobs that make no difference.
+    distinct = {times[knobs]: knobs for knobs in sorted(times, reverse=True)}
+    feasible = sorted(time for time in distinct if time < float("inf"))
+    scores = {distinct[time]: time for time in feasible[: 5 * _OFFERS]}
     chosen = []
     while scores and len(chosen) < _OFFERS:
         best = min(scores, key=scores.__getitem__)

@@ -78,7 +78,6 @@ INLINE void read_columns(uint32 (&b)[TILES][2], uint32 row, int pitch) {
 template <int N> INLINE void round_operand(uint32 (&words)[N]) {
   if constexpr (same_type<Element, float32>) {
 #pragma unroll
-    for (uint32& word : words)
-      if (fabsf(__uint_as_float(word)) < 3.4e38f) word += 0x1000;
+    for (int i = 0; i < N; ++i) words[i] += fabsf(__uint_as_float(words[i])) < 3.4e38f ? 0x1000 : 0;
   }
 }

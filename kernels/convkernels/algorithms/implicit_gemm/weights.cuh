@@ -53,7 +53,7 @@ INLINE void load_weights(Unit* shared, const Element* filter, int thread, Share 
     for (int index = thread; index < TASKS; index += COUNT) {
       const WeightTask task(index, share);
       const bool valid = task.valid && uint32(task.first) < SUMMED;
-      const Element* from = valid ? filter + (task.offset + task.first) : filter;
+      const Element* from = filter + (task.offset + task.first);
       copy_async<16, true>(shared + task.place, from, valid);
     }
   } else {
