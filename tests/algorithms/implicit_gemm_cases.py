@@ -24,11 +24,13 @@ KNOBS = {
     "fold": (0, 1),
     "loaders": (0, 0, 4),
     "warpgroups": (0, 1, 1),
+    "slide": (0,),
     "teams": (1, 2, 3),
     "octets": (1, 2, 3, 4),
     "rows": (1, 2, 3),
     "blocks": (0, 1, 2),
 }
+SLIDING = {"slide": (1,), "tile_w": (16, 32), "tile_h": (2, 3, 4)}
 
 
 def family_of(form):
@@ -49,8 +51,10 @@ def random_case(seed, target):
             continue
         form = Form.of(problem)
         family = family_of(form)
-        for _ in range(40):
-            knobs = {name: rng.choice(KNOBS[name]) for name in family.parameters}
+        slides = form.result != "w" and rng.random() < 0.5
+        for attempt in range(80):
+            choices = KNOBS | SLIDING if slides and attempt < 40 else KNOBS
+            knobs = {name: rng.choice(choices[name]) for name in family.parameters}
             variant = Variant.of(family.name, **knobs)
             try:
                 catalog.lower(form, variant, target)

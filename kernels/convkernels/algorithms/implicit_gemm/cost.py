@@ -140,11 +140,14 @@ def estimate_us(demand: Demand, target: Target, rates: Rates = RATES) -> float:
 def library_us(form: Form, target: Target) -> float:
     """A hopeful guess at the best that cuDNN or cuBLAS does, with any copies around it."""
     channels = form.x_per_group, form.y_per_group
-    if form.groups > 1 or any(count % 8 for count in channels):
+    if form.groups > 1 and min(channels) < 64:
         return float("inf")
     time_us = floor_us(form, target) - LAUNCH_US
     pass_us = form.nbytes / target.bandwidth_gbps / 1e3
     strided = prod(form.along("stride")) > 1
+    if form.taps > 1 and all(axis.window == axis.stride for axis in form.axes):
+        # A copy makes patches a matrix.
+        return LAUNCH_US + time_us + 2 * pass_us + 4
     if form.taps > 1:
         # Their tiles are about 100 channels wide.
         arithmetic_us = form.flops / target.tensor_tflops / 1e6 * form.views()["w"].item_bytes / 2
@@ -154,7 +157,7 @@ def library_us(form: Form, target: Target) -> float:
     if strided and form.result == "x":
         time_us *= 1.7 if form.x_per_group >= 128 else 2.5
     aligned = form.taps == 1 and not strided and prod(form.along("y")) % 8 == 0
-    if form.layout == "channels_first" and not aligned:
+    if (form.layout == "channels_first" and not aligned) or any(count % 8 for count in channels):
         time_us += 2 * pass_us + 4
     if form.bias and (form.result == "w" or form.layout == "channels_first"):
         time_us += pass_us

@@ -16,6 +16,11 @@ def has_warpgroups(form: Form, target: Target) -> bool:
     return target.architecture == 90 and form.dtype in ("float16", "bfloat16")
 
 
+def sum_registers(columns: int, warpgroups: bool) -> int:
+    """For one row tile. A warpgroup's start at a multiple of eight."""
+    return 4 * (columns + columns % 2 * warpgroups)
+
+
 class Crew:
     def __init__(
         self, target: Target, workers: int, loaders: int, depth: int, copies: bool, warpgroups: bool

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from convkernels.algorithms.implicit_gemm.cost import Demand, Work
-from convkernels.algorithms.implicit_gemm.crew import Crew, has_warpgroups
+from convkernels.algorithms.implicit_gemm.crew import Crew, has_warpgroups, sum_registers
 from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div
 from convkernels.algorithms.implicit_gemm.patch import Patch
 from convkernels.errors import Unavailable
@@ -98,7 +98,7 @@ class FilterTiling:
         self.round = min(knobs.rows + 1, self.shared_units // row_units)
         self.shared_units += _SWIZZLE_UNITS * (self.y.panel > 1)
 
-        sums = 4 * (knobs.rows + self.fused_bias) * knobs.columns
+        sums = (knobs.rows + self.fused_bias) * sum_registers(knobs.columns, warpgroups)
         operands = (
             (8 * self.batch + 1) * knobs.rows
             if warpgroups

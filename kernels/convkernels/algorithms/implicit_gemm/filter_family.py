@@ -49,6 +49,9 @@ class FilterLayer:
             raise Unavailable("merged groups are not folded")
         return FilterTiling(self, knobs)
 
+    def kind(self, knobs: FilterKnobs) -> object:
+        return knobs.warpgroups
+
     def seeds(self) -> Iterator[FilterKnobs]:
         for fold in folds(self.form):
             image = self.image(fold)

@@ -1,8 +1,10 @@
 """A convolution as the kernels walk it: a grid of positions, each reading a window of an image."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from math import gcd, prod
 from typing import NamedTuple, Self
 
@@ -13,6 +15,7 @@ from convkernels.view import View
 
 UNIT_BYTES = 16
 MAX_FOLDED = 64
+_MAX_SLIDE = 7
 
 Tile = tuple[int, int, int, int]
 """Positions along batch, depth, height and width."""
@@ -113,15 +116,16 @@ class Image:
         return prod(len(reach.offsets) for reach in self.reaches)
 
     @cached_property
-    def periods(self) -> list[int]:
-        """The numbers of equal runs, a fixed distance apart, into which the taps can be cut."""
-        windows = [len(reach.offsets) for reach in self.reaches]
-        if self.taps == 1 or any(reach.phases > 1 for reach in self.reaches):
-            return [1]
-        axis = next(axis for axis, window in enumerate(windows) if window > 1)
-        # Along the width, a run must keep each tap's place among the dealt-out columns.
-        grain = self.reaches[2].step if axis == 2 else 1
-        return [1, *(n for n in range(2, windows[axis] + 1) if windows[axis] % (n * grain) == 0)]
+    def phase_taps(self) -> list[int]:
+        """How many taps land on each phase that has any."""
+        return list(Counter(product(*(reach.lands for reach in self.reaches))).values())
+
+    @cached_property
+    def slides(self) -> bool:
+        """Whether the taps down its window read neighbouring rows, and those overlap."""
+        height = self.reaches[1]
+        plain = all(reach.phases == 1 for reach in self.reaches)
+        return plain and height.step < height.span == len(height.offsets) <= _MAX_SLIDE
 
     @cached_property
     def grid(self) -> Tile:

@@ -50,7 +50,7 @@ INLINE void stage(const Outlet& outlet, const Sum<Element> (&sums)[ROW_TILES][CO
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < ROW_TILES; ++i) {
-    const int pixel = outlet.pixel + 16 * i;
+    const int pixel = outlet.pixel + TILES_APART * i;
     if constexpr (STORES_MATRICES) {
       if (OVERHANG && pixel >= PIXELS) break;
       const int place = PLANAR_RESULT

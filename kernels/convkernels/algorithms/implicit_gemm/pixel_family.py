@@ -1,6 +1,5 @@
 """The `implicit_gemm` family: the layers that pixels.cu takes, and the tilings worth trying."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import product
@@ -19,7 +18,7 @@ from convkernels.algorithms.implicit_gemm.geometry import (
 )
 from convkernels.algorithms.implicit_gemm.outlet import Result
 from convkernels.algorithms.implicit_gemm.patch import best_tiles
-from convkernels.algorithms.implicit_gemm.pixels import PixelKnobs, PixelTiling
+from convkernels.algorithms.implicit_gemm.pixels import PixelKnobs, PixelTiling, stacks
 from convkernels.algorithms.implicit_gemm.search import TILE_PARAMETERS, TiledAlgorithm, folds
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
@@ -49,10 +48,6 @@ class PixelLayer:
         self.result = Result(result, addends, image, target)
         self.weights_fit = widest(self.filter, 2) == image.per_unit
 
-        taps = Counter(product(*(reach.lands for reach in image.reaches)))
-        self.live_phases = len(taps)
-        window = axes[2].window
-        self.phase_taps = {window: [n // window for n in taps.values()], 1: list(taps.values())}
         self.nbytes = result.nbytes + weights.nbytes + image.read_bytes
         self._tiles = cache(
             lambda fold, capacity: best_tiles(self.image(fold), capacity, result.shape[1] // groups)
@@ -64,7 +59,17 @@ class PixelLayer:
             raise Unavailable("merged groups are not folded")
         return PixelTiling(self, knobs)
 
+    def kind(self, knobs: PixelKnobs) -> object:
+        return knobs.warpgroups, knobs.slide
+
     def seeds(self) -> Iterator[PixelKnobs]:
+        for knobs in self._plain_seeds():
+            yield knobs
+            row_tiles = ceil_div(prod(knobs.tile), 16 * knobs.warp_rows)
+            if row_tiles > 1 and knobs.columns <= 8:
+                yield from self._resized(knobs._replace(slide=1), knobs.warp_rows, row_tiles)
+
+    def _plain_seeds(self) -> Iterator[PixelKnobs]:
         for fold in folds(self.form):
             image = self.image(fold)
             groups = 1 if image.planar else min(image.groups, ceil_div(6, image.units), 4)
@@ -73,7 +78,9 @@ class PixelLayer:
             relaid = 1 if fold or self.merge > 1 else 3
             for (across, columns), units in product((*narrow[:2], narrow[-1]), chunked):
                 rows = max(1, 8 // (groups * across))
-                for row_tiles, weights in product((1, 2, 4), (0, relaid)):
+                for row_tiles, weights in product(
+                    (1, 2, 4, 7) if image.slides else (1, 2, 4), (0, relaid)
+                ):
                     tile = self._tiles(fold, 16 * rows * row_tiles)[0]
                     yield PixelKnobs(
                         *tile, rows, across, columns, groups, units, 2, weights, fold, 0, 0
@@ -87,29 +94,39 @@ class PixelLayer:
                 tile = self._tiles(fold, 128 * row_tiles)[0]
                 yield PixelKnobs(*tile, 8, 1, columns, 1, units, 2, weights, fold, 4, 1)
 
+    def _resized(
+        self, knobs: PixelKnobs, rows: int, row_tiles: int, count: int = 1
+    ) -> list[PixelKnobs]:
+        """With so many warps down the tile, and row tiles for each."""
+        if (
+            not (0 < rows <= 16 and 0 < row_tiles <= 8)
+            or knobs.slide > self.image(knobs.fold).slides
+        ):
+            return []
+        capacity = 16 * rows * row_tiles
+        tiles = self._tiles(knobs.fold, capacity)
+        if knobs.slide:
+            tiles = [tile for tile in tiles if prod(tile) == capacity and stacks(tile, rows)]
+        return [PixelKnobs(*tile, rows, *knobs[5:]) for tile in tiles[:count]]
+
     def neighbours(self, knobs: PixelKnobs) -> Iterator[PixelKnobs]:
         image, rows = self.image(knobs.fold), knobs.warp_rows
         row_tiles = ceil_div(prod(knobs.tile), 16 * rows)
-
-        def resized(rows: int, row_tiles: int, count: int, **more: int) -> Iterator[PixelKnobs]:
-            if 0 < rows <= 16 and 0 < row_tiles <= 8:
-                for tile in self._tiles(knobs.fold, 16 * rows * row_tiles)[:count]:
-                    yield PixelKnobs(*tile, rows, *knobs[5:])._replace(**more)
-
-        yield from resized(rows, row_tiles, 3)
+        yield from self._resized(knobs, rows, row_tiles, 3)
+        yield from self._resized(knobs._replace(slide=1 - knobs.slide), rows, row_tiles)
         for other in {row_tiles // 2, row_tiles * 2, row_tiles - 1, row_tiles + 1, 7}:
-            yield from resized(rows, other, 1)
+            yield from self._resized(knobs, rows, other)
         for other in (rows // 2, rows * 2):
-            yield from resized(other, row_tiles, 1)
-            yield from resized(other, row_tiles * rows // max(other, 1), 1)
+            yield from self._resized(knobs, other, row_tiles)
+            yield from self._resized(knobs, other, row_tiles * rows // max(other, 1))
         for across, columns in self._columns:
-            other = max(1, rows * knobs.warp_columns // across)
-            yield knobs._replace(warp_columns=across, columns=columns)
-            yield from resized(other, row_tiles, 1, warp_columns=across, columns=columns)
+            yield (changed := knobs._replace(warp_columns=across, columns=columns))
+            yield from self._resized(
+                changed, max(1, rows * knobs.warp_columns // across), row_tiles
+            )
         for groups in (g for g in (1, 2, 3, 4, 5, 7, 8) if g <= image.groups > 1):
-            other = max(1, rows * knobs.groups // groups)
-            yield knobs._replace(groups=groups)
-            yield from resized(other, row_tiles, 1, groups=groups)
+            yield (changed := knobs._replace(groups=groups))
+            yield from self._resized(changed, max(1, rows * knobs.groups // groups), row_tiles)
         for chunks in {ceil_div(image.units, most) for most in (2, 4, 8, 16, 32, 64)}:
             yield knobs._replace(units=ceil_div(image.units, chunks))
         yield from (knobs._replace(depth=d) for d in range(1, 5 if image.copies else 3))
@@ -127,6 +144,7 @@ class ImplicitGemm(TiledAlgorithm):
         **TILE_PARAMETERS,
         "units": range(1, 257),
         "weights": range(4),
+        "slide": range(2),
     }
 
     def check(self, form: Form, target: Target) -> None:

@@ -16,87 +16,12 @@ constexpr int BLOCK_GROUPS = Source::BLOCK_GROUPS, UNITS = Source::UNITS;
 constexpr int PIXELS = Source::EXTENT_N * Source::TILE_D * Source::TILE_H * Source::TILE_W;
 constexpr int BLOCK_COLUMNS = WARP_COLUMNS * COLUMN_TILES * 8;
 constexpr int COLUMN_BLOCKS = ceil_div(RESULT_CHANNELS, BLOCK_COLUMNS);
+// From one of a warp's row tiles to the next, in pixels.
+constexpr int TILES_APART = SLIDE > 1 ? Source::TILE_W : 16;
 
 #include "outlet.cuh"
 #include "weights.cuh"
-
-using Sums = Sum<Element>[ROW_TILES][COLUMN_TILES][4];
-
-// The rows that one lane names to ldmatrix. A warpgroup names its weights by their `matrix_start`.
-struct Operands {
-  uint32 pixels[ROW_TILES], weights;
-  int pixel_half, weight_half;
-};
-
-// A step sums two units, which need not belong to one tap: entry i of PATCH_PLACES and of
-// WEIGHT_PLACES says where unit i lies, or is -1 to fill an odd count.
-template <int STEP> INLINE void read_pixels(uint32 (&a)[4], const Operands& lane, int row) {
-  constexpr int FIRST = PATCH_PLACES[2 * STEP], SECOND = PATCH_PLACES[2 * STEP + 1];
-  if constexpr (SECOND >= 0) {
-    load_matrices<Source::LINES>(a, lane.pixels[row] + lane.pixel_half * 16 * (SECOND - FIRST) + 16 * FIRST);
-  } else {
-    uint32 half[2];
-    load_matrices<Source::LINES>(half, lane.pixels[row] + 16 * FIRST);
-    a[0] = half[0], a[1] = half[1], a[2] = a[3] = 0;
-  }
-  round_operand(a);
-}
-
-// Where a step's weights start, and how far on their second unit lies.
-template <int STEP> constexpr int WEIGHTS_OF = WEIGHT_PLACES[2 * STEP];
-template <int STEP> constexpr int APART = WEIGHT_PLACES[2 * STEP + 1] < 0
-                                              ? 0 : WEIGHT_PLACES[2 * STEP + 1] - WEIGHTS_OF<STEP>;
-
-template <int STEP> INLINE void multiply(Sums& sums, const Operands& lane) {
-  uint32 a[4], b[COLUMN_TILES][2];
-  const uint32 row = lane.weights + lane.weight_half * 16 * APART<STEP> + 16 * WEIGHTS_OF<STEP>;
-  read_columns<false>(b, row, 8 * COLUMN_PITCH);
-#pragma unroll
-  for (int j = 0; j < COLUMN_TILES; ++j) {
-    if (APART<STEP> == 0) b[j][1] = 0;
-    round_operand(b[j]);
-  }
-#pragma unroll
-  for (int i = 0; i < ROW_TILES; ++i) {
-    read_pixels<STEP>(a, lane, i);
-#pragma unroll
-    for (int j = 0; j < COLUMN_TILES; ++j) mma<Element>(sums[i][j], a, b[j]);
-  }
-}
-
-// A warpgroup reads the pixels of a whole batch of steps, and then starts them all.
-using Batch = uint32[ROW_TILES][4];
-
-template <int STEP, int END> INLINE void read_batch(Batch* a, const Operands& lane) {
-#pragma unroll
-  for (int i = 0; i < ROW_TILES; ++i) read_pixels<STEP>(a[0][i], lane, i);
-  if constexpr (STEP + 1 < END) read_batch<STEP + 1, END>(a + 1, lane);
-}
-
-template <int STEP, int END, class Tile>
-INLINE void start_batch(Tile& sums, const Batch* a, const Operands& lane) {
-  const uint64 b = matrix_descriptor(lane.weights + WEIGHTS_OF<STEP>, APART<STEP>, 8);
-#pragma unroll
-  for (int i = 0; i < ROW_TILES; ++i) start_mma<Element, false>(sums[i], a[0][i], b);
-  if constexpr (STEP + 1 < END) start_batch<STEP + 1, END>(sums, a + 1, lane);
-}
-
-template <int FIRST, int END, bool LAST> INLINE void multiply_all(Sums& sums, const Operands& lane) {
-  if constexpr (END - FIRST > BATCH) {
-    constexpr int MIDDLE = FIRST + ceil_div(END - FIRST, BATCH) / 2 * BATCH;
-    multiply_all<FIRST, MIDDLE, false>(sums, lane);
-    multiply_all<MIDDLE, END, LAST>(sums, lane);
-  } else if constexpr (END > FIRST && WARPGROUPS) {
-    Batch a[BATCH];
-    read_batch<FIRST, END>(a, lane);
-    open_mmas();
-    start_batch<FIRST, END>(sums, a, lane);
-    close_mmas();
-    await_mmas<LAST ? 0 : 1>();
-  } else if constexpr (END > FIRST) {
-    multiply<FIRST>(sums, lane);
-  }
-}
+#include "products.cuh"
 
 // Without room of its own, the tile of results takes the place of its patch.
 constexpr bool IN_PLACE = STAGED_AT < 0;
@@ -142,13 +67,14 @@ implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ fi
   const int first_group = block.next<GROUP_BLOCKS>() * BLOCK_GROUPS, first_tile = block.rest;
   const int lane = threadIdx.x % 32;
   Digits warp{__shfl_sync(~0u, threadIdx.x / 32, 0)};
-  const int pixel = warp.next<WARP_ROWS>() * ROW_TILES * 16;
+  const int across = warp.next<TILES_APART / 16>() * 16;
+  const int pixel = warp.next<WARP_ROWS * 16 / TILES_APART>() * ROW_TILES * TILES_APART + across;
   const int column = warp.next<WARP_COLUMNS>() * COLUMN_TILES * 8, group = warp.next<BLOCK_GROUPS>();
 
   int windows[ROW_TILES];
 #pragma unroll
   for (int i = 0; i < ROW_TILES; ++i)
-    windows[i] = Source::window(min(pixel + 16 * i + lane % 16, PIXELS - 1)) +
+    windows[i] = Source::window(min(pixel + TILES_APART * i + lane % 16, PIXELS - 1)) +
                  group * UNITS * Source::UNIT_PITCH;
   const int weight_row = group * BLOCK_COLUMNS + column;
 

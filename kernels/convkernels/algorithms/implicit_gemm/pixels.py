@@ -1,15 +1,15 @@
 """The forward and data-gradient contractions: how pixels.cu is laid out for a layer."""
 
-from itertools import accumulate, product
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from convkernels.algorithms.implicit_gemm.cost import Demand, Work
-from convkernels.algorithms.implicit_gemm.crew import Crew, has_warpgroups
+from convkernels.algorithms.implicit_gemm.crew import Crew, has_warpgroups, sum_registers
 from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div
 from convkernels.algorithms.implicit_gemm.outlet import Outlet
 from convkernels.algorithms.implicit_gemm.patch import Patch
+from convkernels.algorithms.implicit_gemm.steps import Steps
 from convkernels.algorithms.implicit_gemm.weights import GATHER_REGISTERS, Share, Weights
 from convkernels.errors import Unavailable
 from convkernels.program import Constant, Kernel, Program
@@ -17,9 +17,6 @@ from convkernels.steps.epilogue import epilogue_arguments, epilogue_constants
 
 if TYPE_CHECKING:
     from convkernels.algorithms.implicit_gemm.pixel_family import PixelLayer
-
-# About so many unrolled instructions compile in half a second.
-_UNROLLED = 600
 
 
 class PixelKnobs(NamedTuple):
@@ -45,10 +42,18 @@ class PixelKnobs(NamedTuple):
     loaders: int
     """Further warps that only load."""
     warpgroups: int
+    slide: int = 0
+    """Whether the taps down the window share the pixels that they read."""
 
     @property
     def tile(self) -> Tile:
         return self.tile_n, self.tile_d, self.tile_h, self.tile_w
+
+
+def stacks(tile: Tile, warps: int) -> bool:
+    """Whether a tile cuts into one stack of rows, 16 pixels wide, for each warp."""
+    rows, rest = divmod(prod(tile), 16 * warps)
+    return not rest and tile[3] % 16 == 0 and tile[2] % rows == 0
 
 
 class PixelTiling:
@@ -64,8 +69,15 @@ class PixelTiling:
             raise Unavailable("a folded window is summed at once")
         self.warps = knobs.warp_rows * knobs.warp_columns * knobs.groups
         self.row_tiles = ceil_div(prod(knobs.tile), 16 * knobs.warp_rows)
-        self.batch = max(1, 4 // self.row_tiles) if warpgroups else 1
-        self.repeats, self.steps = self._roll(layer.phase_taps[image.fold])
+        slide, self.fragments = 1, self.row_tiles
+        if knobs.slide:
+            if not (image.slides and stacks(knobs.tile, knobs.warp_rows)):
+                raise Unavailable("a warp's pixels do not lie below one another")
+            slide = image.reaches[1].span
+            self.fragments = image.reaches[1].extent(self.row_tiles)
+        self.batch = max(1, 4 // (self.row_tiles * slide)) if warpgroups else 1
+        each = slide * (self.row_tiles + 1) * (5 if warpgroups else knobs.columns + 1)
+        self.steps = Steps(image, knobs.units, slide, each)
         self.patch = Patch(image, knobs.tile, knobs.groups, knobs.units)
         copies = self.patch.copy_bytes > 0
         self.crew = crew = Crew(
@@ -80,10 +92,12 @@ class PixelTiling:
         self._allot_shared_memory()
 
         chunked, held = self.weights.chunks > 1, self.patch.registers
-        sums = 4 * self.row_tiles * knobs.columns
-        sums *= layer.live_phases if chunked or self.staged_at < 0 else 1
-        operands = 8 * self.row_tiles * self.batch if warpgroups else 2 * knobs.columns + 12
-        working = sums + operands + 2 * self.row_tiles
+        sums = self.row_tiles * sum_registers(knobs.columns, warpgroups)
+        sums *= len(image.phase_taps) if chunked or self.staged_at < 0 else 1
+        operands = 8 * self.fragments * self.batch if warpgroups else 2 * slide * knobs.columns + 12
+        if warpgroups and knobs.slide and knobs.units % 2:
+            operands += 4 * self.fragments  # The half-empty last step takes a set of its own.
+        working = sums + operands + (2 if knobs.slide else 2 * self.row_tiles)
         if not self.weights.copied:
             held += GATHER_REGISTERS * self.weights.stream
             working = max(working, GATHER_REGISTERS)
@@ -92,25 +106,13 @@ class PixelTiling:
         tiles = prod(image.tile_counts(knobs.tile))
         self.schedule = crew.schedule(teams, tiles, resident, resident)
 
-    def _roll(self, phase_taps: list[int]) -> tuple[int, int]:
-        """How often a loop repeats the unrolled steps, and how many steps that makes in all."""
-        knobs = self.knobs
-        each = (self.row_tiles + 1) * (6 if knobs.warpgroups else knobs.columns + 1)
-        for repeats in self.image.periods:
-            steps = sum([(taps // repeats * knobs.units + 1) // 2 for taps in phase_taps])
-            if steps * each <= _UNROLLED or steps <= 9:
-                break
-        if steps * each > 4 * _UNROLLED:
-            raise Unavailable("would take too long to compile")
-        return repeats, repeats * steps
-
     def _allot_shared_memory(self) -> None:
         """Stages first, then weights that stay, then the tile of results. All in units."""
         stages, weights, staged = self.crew.stages, self.weights, self.outlet.size
         patch = ceil_div(self.patch.size, 8) * 8
         stage = patch + weights.stream * weights.size
         in_place = stages * max(stage, staged) < stages * stage + staged
-        in_place &= self.layer.live_phases == 1 or weights.chunks > 1
+        in_place &= len(self.image.phase_taps) == 1 or weights.chunks > 1
         self.stage_units = ceil_div(max(stage, staged * in_place), 8) * 8
         end = stages * self.stage_units
         self.weights_at = patch if weights.stream else end
@@ -122,13 +124,14 @@ class PixelTiling:
 
     def demand(self) -> Demand:
         knobs, weights, crew = self.knobs, self.weights, self.crew
-        steps = self.steps * self.warps
+        steps = self.steps.count * self.steps.slide * self.warps
         tiles = steps * self.row_tiles * knobs.columns
-        pixels = steps * 4 * self.row_tiles * self.patch.conflicts
+        pixels = self.steps.count * self.warps * 4 * self.fragments * self.patch.conflicts
         if knobs.warpgroups:
             sums = Work(
                 group_mmas=tiles * max(1, 5 / knobs.columns),
-                batches=self.steps / self.batch + self.repeats * self.layer.live_phases,
+                batches=self.steps.count / self.batch
+                + self.steps.repeats * len(self.image.phase_taps),
                 pipe=pixels + tiles / 2,
                 instructions=steps * (4 + 2 * self.row_tiles),
             )
@@ -170,7 +173,7 @@ class PixelTiling:
             **self.crew.constants(plan),
             **self.weights.constants(),
             **self.outlet.constants(),
-            **self._steps(),
+            **self.steps.constants(self.patch, self.weights.pitch),
             **epilogue_constants(layer.form),
         }
         program.launch(
@@ -181,33 +184,3 @@ class PixelTiling:
             *epilogue_arguments(layer.form, layer.views),
             shared_bytes=self.shared_units * UNIT_BYTES,
         )
-
-    def _steps(self) -> dict[str, Constant]:
-        """For each phase, the units to sum: where they lie in the patch and among the weights."""
-        reaches, units = self.image.reaches, self.knobs.units
-        phases: dict[tuple[int, ...], list[tuple[int, int]]] = {
-            phase: [] for phase in product(*(range(reach.phases) for reach in reaches))
-        }
-        taps = product(*(zip(reach.offsets, reach.lands, strict=True) for reach in reaches))
-        for tap, ((d, phase_d), (h, phase_h), (w, phase_w)) in enumerate(taps):
-            places = (
-                (self.patch.place(d, h, w, unit), (tap * units + unit) * self.weights.pitch)
-                for unit in range(units)
-            )
-            phases[phase_d, phase_h, phase_w] += places
-        first, *_ = phases.values()
-        period = 0, 0
-        if self.repeats > 1:
-            length = len(first) // self.repeats
-            period = first[length][0] - first[0][0], first[length][1] - first[0][1]
-            del first[length:]
-        paired = [places + [(-1, -1)] * (len(places) % 2) for places in phases.values()]
-        patch, weights = zip(*(place for places in paired for place in places), strict=True)
-        return {
-            "PATCH_PLACES": patch,
-            "WEIGHT_PLACES": weights,
-            "PHASE_STARTS": tuple(accumulate((len(places) // 2 for places in paired), initial=0)),
-            "REPEATS": self.repeats,
-            "PATCH_PERIOD": period[0],
-            "WEIGHT_PERIOD": period[1],
-        }

@@ -52,6 +52,9 @@ class Layer(Protocol):
     def tiling(self, knobs: Knobs) -> Tiling:
         """Raises Unavailable."""
 
+    def kind(self, knobs: Knobs) -> object:
+        """Tilings of different kinds are too far apart for a walk from one to reach the other."""
+
     def seeds(self) -> Iterable[Knobs]: ...
 
     def neighbours(self, knobs: Knobs) -> Iterable[Knobs]: ...
@@ -144,8 +147,11 @@ def _ranked(
     layer = family.layer(form, form.views(), Target.model_validate_json(target_json))
     times = {knobs: _estimate_us(layer, knobs) for knobs in layer.seeds()}
     visited = set()
-    leaders = {knobs.warpgroups: knobs for knobs in sorted(times, key=lambda k: -times[k])}
-    for knobs in (*leaders.values(), *sorted(times, key=times.__getitem__)[1 : 3 - len(leaders)]):
+    leaders = {layer.kind(knobs): knobs for knobs in sorted(times, key=lambda k: -times[k])}
+    for knobs in (
+        *leaders.values(),
+        *sorted(times, key=times.__getitem__)[1 : max(1, 3 - len(leaders))],
+    ):
         while thorough and knobs not in visited and times[knobs] < float("inf"):
             visited.add(knobs)
             around = [knobs, *layer.neighbours(knobs)]
