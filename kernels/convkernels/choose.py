@@ -64,7 +64,8 @@ def choose(
     broken = {r.algorithm for r in current if r.status in ("wrong", "failed", "timeout")}
 
     def allowed(candidate: Description) -> bool:
-        return candidate.algorithm not in broken and not any(b.covers(candidate) for b in bans)
+        failed = bool(broken) and candidate.algorithm in broken  # Hashing a variant is slow.
+        return not failed and not any(ban.covers(candidate) for ban in bans)
 
     ranked = _ranked(r for r in current if r.status == "ok" and allowed(r))
     measured: Sequence[Description] = ranked
@@ -89,6 +90,8 @@ def _ranked(results: Iterable[Result]) -> list[Result]:
         return (result.time_us or 0) * handicap, result.workspace_bytes or 0, str(result.algorithm)
 
     listed = list(results)
+    if len(listed) < 2:
+        return listed
     first = _incumbent_generation(listed)
     return sorted(listed, key=order)
 

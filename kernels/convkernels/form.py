@@ -97,14 +97,14 @@ class Form:
             groups=problem.groups,
             x_per_group=x_per_group,
             y_per_group=problem.filter[0] // problem.groups,
-            axes=tuple(axes),
+            axes=(*[_UNUSED] * (3 - len(axes)), *axes),
             dtype=problem.dtype,
             result_dtype=problem.output_dtype,
             layout="channels_last" if problem.kind == "inner_product" else problem.layout,
             compute=problem.compute,
             flip=problem.mode == "convolution",
             bias="full" if bias == "full" else "channel" if bias else None,
-            bias_dtype=problem.bias_dtype,
+            bias_dtype=problem.bias_dtype if bias else "float32",
             bias_operand="x" if transposed else "y",
             residual=forward and problem.residual,
             activation=problem.activation if forward else "identity",
@@ -126,7 +126,8 @@ class Form:
             changes["compute"] = "int32" if self.dtype == "int8" else "float32"
         if not self.bias:
             changes |= {"bias_dtype": "float32", "bias_operand": "y"}
-        return replace(self, **changes)
+        unchanged = all(getattr(self, name) == value for name, value in changes.items())
+        return self if unchanged else replace(self, **changes)
 
     def but(self, **changes: Any) -> Self:
         """A changed copy. Its axes stay where they are, so views of this form still fit it."""
@@ -141,10 +142,8 @@ class Form:
     @cached_property
     def key(self) -> str:
         """Equal for equal forms. Results are stored under it, so its text must not change."""
-        axes = "/".join(",".join(map(str, axis)) for axis in self.axes)
-        return " ".join(
-            axes if f.name == "axes" else str(getattr(self, f.name)) for f in fields(self)
-        )
+        axes = "/".join([",".join(map(str, axis)) for axis in self.axes])
+        return " ".join([axes if name == "axes" else str(getattr(self, name)) for name in _FIELDS])
 
     @property
     def x_channels(self) -> int:
@@ -243,6 +242,7 @@ class Form:
         return views
 
 
+_FIELDS = tuple(field.name for field in fields(Form))
 _FACTORS: dict[Operand, tuple[Operand, Operand]] = {
     "y": ("x", "w"),
     "x": ("y", "w"),

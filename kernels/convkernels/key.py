@@ -6,6 +6,7 @@ no escaping in a URL or a shell.
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, get_args
 
 from convkernels.errors import InvalidProblem
@@ -40,6 +41,7 @@ def dtype_defaults(dtype: str) -> dict[str, str]:
     return {"bias_dtype": dtype, "output_dtype": dtype, "compute": "float32"}
 
 
+@lru_cache(maxsize=4096)
 def _numbers(field: str, value: Any) -> str:
     if field == "groups":
         return str(value)

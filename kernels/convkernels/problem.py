@@ -184,12 +184,13 @@ class Problem(BaseModel):
         self._check_channels()
         self._settle_axes()
         self._settle_dtypes()
+        output = self.output
         if self.kind == "inner_product":
             self._check_inner_product()
         else:
-            self._check_extents()
-        for field in ("input", "filter", "output"):
-            if prod(getattr(self, field)) > MAX_ELEMENTS:
+            self._check_extents(output)
+        for field, shape in (("input", self.input), ("filter", self.filter), ("output", output)):
+            if prod(shape) > MAX_ELEMENTS:
                 raise InvalidProblem(field, "has more than 2^48 elements")
         return self
 
@@ -282,8 +283,7 @@ class Problem(BaseModel):
             if getattr(self, field) != Problem.model_fields[field].default:
                 raise InvalidProblem(field, "does not apply to an inner product")
 
-    def _check_extents(self) -> None:
-        output = self.output
+    def _check_extents(self, output: tuple[int, ...]) -> None:
         if output[1] > MAX_EXTENT:
             raise InvalidProblem("filter", "gives more than 2^30 output channels")
         for axis, (size, span) in enumerate(zip(self.input[2:], self._spans, strict=True)):

@@ -48,6 +48,8 @@ def spelled(words: Any) -> Callable[[object], Any]:
     table = {name: word for word in members for name in (word.lower(), *SPELLINGS.get(word, ()))}
 
     def read(value: object) -> Any:
+        if type(value) is str and value in table:
+            return table[value]
         text = str(value).strip().lower().removeprefix("torch.").replace("-", "_").replace(" ", "_")
         if text not in table:
             raise ValueError(f"{value!r:.60} is not one of {', '.join(members)}")

@@ -87,7 +87,7 @@ class Settings(BaseSettings):
     """The port of a node's first worker; the others count up. 0 takes free ones."""
     worker_address: str | None = None
     """The name under which front ends reach this node, if not `worker_host` or the host name."""
-    prefetch: Annotated[int, Field(ge=0, le=64)] = 8
+    prefetch: Annotated[int, Field(ge=0, le=32)] = 32
     """How many of the next tasks a worker compiles ahead for."""
     patience_s: PositiveFloat = 60
     """What a candidate may take beyond the time for its arithmetic before it counts as stalled."""
