@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 
 from convkernels.floor import floor_us
 from convkernels.form import Form
+from convkernels.result import Result
+from convkernels.variant import Variant
 from tests.api.staging import made_up_target
 from tests.dashboard.reading import cells, downloaded, drawn, tiles
 from tests.servers import environment
@@ -42,7 +44,7 @@ def page(staged, visit, problem):
 
 
 def verdicts(page):
-    return {row[0]: row[6] for row in cells(page.locator(".candidates tbody tr"))}
+    return {row[0].split()[-1]: row[6] for row in cells(page.locator(".candidates tbody tr"))}
 
 
 def answer(staged, problem):
@@ -99,22 +101,26 @@ def test_pin_and_unpin(staged, problem, page):
     assert answer(staged, problem) == ("roomy", "measured")
 
 
-def test_ban_a_variant_and_a_family_and_lift_them(staged, problem, page):
-    press(page, "roomy", "Ban").get_by_role("button", name="Ban").click()
+def test_ban_families_and_lift_one(staged, problem, page):
+    dialog = press(page, "roomy", "Ban")
+    expect(dialog.locator("option:checked").first).to_have_text("all of roomy")
+    dialog.get_by_role("button", name="Ban").click()
     expect(page.locator(".chosen")).to_contain_text("quick")
     assert answer(staged, problem) == ("quick", "measured")
-    dialog = press(page, "sloppy", "Ban")
+    page.get_by_label("Show all").check()
+    dialog = press(page, "sloppy[tile=2]", "Ban")
     dialog.get_by_label("What").select_option(label="all of sloppy")
     dialog.get_by_label("Where").select_option(label="every device")
     dialog.get_by_label("Reason").fill("inexact")
     page.keyboard.press("Enter")
     expect(page.get_by_text("banned: inexact")).to_have_count(3)
+    expect(page.get_by_label("Show all")).to_be_checked()
     assert [point["y"] for point in drawn(page)["frontier"]] == [900, 104, 104]
 
     page.get_by_role("link", name="Pins and bans").click()
     expect(page.locator("#bans tbody tr")).to_have_count(2)
     assert [row[:3] for row in cells(page.locator("#bans tbody tr"))] == [
-        ["roomy", "staged", ""],
+        ["roomy whole family", "staged", ""],
         ["sloppy whole family", "every device", "inexact"],
     ]
     page.get_by_role("button", name="Lift").first.click()
@@ -122,11 +128,19 @@ def test_ban_a_variant_and_a_family_and_lift_them(staged, problem, page):
     assert answer(staged, problem) == ("roomy", "measured")
 
 
-def test_a_failed_pin_is_explained_in_its_dialog(page):
-    dialog = press(page, "sloppy[tile=3]", "Pin")
-    page.context.set_offline(True)
-    dialog.get_by_role("button", name="Pin").click()
-    expect(dialog.get_by_role("alert")).to_have_text("The service does not answer.")
+def test_a_ban_of_one_variant_spares_its_family(staged, problem, page):
+    plans = [Variant.of("cudnn", engine=engine) for engine in (1, 2)]
+    staged.save(problem, *(Result(algorithm=v, status="ok", time_us=v["engine"]) for v in plans))
+    page.reload()
+    press(page, plans[0], "Ban").get_by_role("button", name="Ban").click()
+    expect(page.locator(".chosen")).to_contain_text(str(plans[1]))
+    assert verdicts(page)[str(plans[0])] == "banned"
+
+
+def test_a_refused_ban_is_explained_in_its_dialog(page):
+    dialog = press(page, "sloppy[tile=3]", "Ban")
+    dialog.get_by_role("button", name="Ban").click()
+    expect(dialog.get_by_role("alert")).to_contain_text("is not a variant of sloppy")
 
 
 def test_results_of_other_versions_are_shown_and_never_chosen(staged, visit):

@@ -75,14 +75,14 @@ def test_sorted_pages_go_forwards_and_back(server, visit):
 def test_search_and_filters_live_in_the_url(server, visit):
     page = visit(server, "/ui/results?sort=time_us&descending=false")
     follow(page, "Next")
-    page.get_by_label("Search").press_sequentially("bfloat16 1×3×3")
+    page.get_by_label("Search").press_sequentially("bfloat16 ∗ 8×1×3×3")
     expect(rows(page)).to_have_count(30)
     expect(page.get_by_label("Search")).to_be_focused()
     page.get_by_label("kind of layer").select_option("depthwise 2D")
     assert dict(parse_qsl(urlsplit(page.url).query)) == {
         "sort": "time_us",
         "descending": "false",
-        "search": "bfloat16 1×3×3",
+        "search": "bfloat16 ∗ 8×1×3×3",
         "layer_family": "depthwise 2D",
     }
     shared = visit(server, page.url)

@@ -11,7 +11,12 @@ from convtune import terminal
 
 NOTHING = "\N{EN DASH}"
 TIMES = "\N{MULTIPLICATION SIGN}"
-_HUES = 16
+_HUES = 26
+# The first hues are the easiest to tell apart, so they go to the families that win most often.
+_FREQUENT = (
+    *("depthwise", "implicit_gemm", "gemm", "implicit_gemm_filter", "depthwise_banded"),
+    *("planar_gemm", "merge_groups", "channels_last", "direct", "tap_gemm", "im2col"),
+)
 _TIME_UNITS = ((1e6, "s"), (1e3, "ms"), (1, "\N{MICRO SIGN}s"))
 _AGE_UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
@@ -49,7 +54,7 @@ def hue(family: str) -> str:
     """The CSS class of a family's colour, which is the same on every page."""
     if family == "cudnn":
         return "hue-baseline"
-    others = [name for name in FAMILIES if name != "cudnn"]
+    others = [name for name in dict.fromkeys([*_FREQUENT, *FAMILIES]) if name != "cudnn"]
     return f"hue-{(others.index(family) if family in others else crc32(family.encode())) % _HUES}"
 
 

@@ -83,7 +83,7 @@ class Reports:
             entries.c.status == "done",
         )
         query = (
-            sa.select(entries.c["problem", "layer", "repeats", "status", "reason"])
+            sa.select(*entries.c["problem", "layer", "repeats", "status", "reason"])
             .add_columns(problems.c.family, problems.c.algorithm, _TIME_US)
             .add_columns(problems.c.baseline_us, sa.func.nullif(problems.c.over_floor, 0))
             .select_from(entries.join(jobs).outerjoin(problems, tuned))
@@ -96,7 +96,7 @@ class Reports:
     def winners(self, form_keys: Collection[str]) -> dict[tuple[str, str], Winner]:
         """Of a few forms on every device, by device and form."""
         query = (
-            sa.select(forms.c.device, forms.c.key, problems.c[Winner._fields])
+            sa.select(forms.c.device, forms.c.key, *problems.c[Winner._fields])
             .join_from(forms, problems)
             .where(forms.c.key.in_(form_keys), problems.c.family.is_not(None))
         )
@@ -106,7 +106,7 @@ class Reports:
             }
 
     def pin(self, device: str, form_key: str) -> PinNote | None:
-        query = sa.select(pins.c[PinNote._fields]).filter_by(device=device, form=form_key)
+        query = sa.select(*pins.c[PinNote._fields]).filter_by(device=device, form=form_key)
         with self._database.read() as connection:
             row = connection.execute(query).first()
         return PinNote(*row) if row else None

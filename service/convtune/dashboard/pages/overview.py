@@ -51,13 +51,15 @@ def overview(request: Request) -> Response:
         device = pick_platform(platforms, device or platforms[0].device).device
     wins = store.reports.wins(device) if device else []
     families, layer_families = _shares(wins, "family"), _shares(wins, "layer_family")
+    jobs = _jobs(store)
     return render(
         request,
         "overview",
         device=device,
         devices=_devices(store, platforms),
         workers=_workers(store),
-        jobs=_jobs(store),
+        jobs=jobs,
+        untouched=not (wins or jobs or store.listing.page(limit=1).problems),
         overall=Share.of(wins),
         families=families,
         chart=_chart(wins, list(families), layer_families),

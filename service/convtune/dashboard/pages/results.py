@@ -42,7 +42,7 @@ class Filter(ProblemFilter):
 
     def arguments(self) -> dict[str, Any]:
         """For Listing.page."""
-        words = self.search.replace(TIMES, "x").split()
+        words = self.search.replace(TIMES, "x").replace("\N{ASTERISK OPERATOR}", " ").split()
         return dict(self) | {"search": " ".join(map(_as_in_keys, words))}
 
 

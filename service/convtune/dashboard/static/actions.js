@@ -49,6 +49,11 @@ on("click", "[data-dialog]", (button) => {
     place[place.matches("code") ? "textContent" : "value"] = button.dataset[place.dataset.fill];
     if (place.matches("option")) place.textContent = place.dataset.label + place.value;
   }
+  // To the service a name without parameters means the whole family.
+  for (const select of dialog.querySelectorAll("[data-renames]")) {
+    select.options[0].disabled = button.dataset.algorithm === button.dataset.family;
+    select.selectedIndex = select.options[0].disabled ? 1 : 0;
+  }
   dialog.showModal();
 });
 

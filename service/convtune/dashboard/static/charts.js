@@ -48,8 +48,13 @@ function duration(us) {
 function bars({ labels, notes }, datasets, x, tooltip) {
   const row = { type: "category", labels, grid: { display: false }, border: { display: false } };
   function shortened(index) {
-    const most = this.chart.width < 500 ? 16 : 28;
+    const most = this.chart.width < 500 ? 19 : 28;
     return labels[index].length > most ? `${labels[index].slice(0, most - 1)}…` : labels[index];
+  }
+  // Chart.js would give the labels a quarter of the width at most, and cut off their beginnings.
+  function widen(axis) {
+    axis.ctx.font = `${Chart.defaults.font.size}px ${Chart.defaults.font.family}`;
+    axis.width = 14 + Math.max(...axis.ticks.map(({ label }) => axis.ctx.measureText(label).width));
   }
   return {
     type: "bar",
@@ -59,7 +64,7 @@ function bars({ labels, notes }, datasets, x, tooltip) {
       interaction: { mode: "index", axis: "y", intersect: false },
       scales: {
         x: { stacked: true, border: { display: false }, ...x },
-        y: { ...row, stacked: true, ticks: { autoSkip: false, color: variable("--ink"), callback: shortened } },
+        y: { ...row, stacked: true, afterFit: widen, ticks: { autoSkip: false, color: variable("--ink"), callback: shortened } },
         notes: { ...row, axis: "y", position: "right", offset: true, ticks: { autoSkip: false, callback: (i) => notes[i] } },
       },
       plugins: { tooltip: { filter: (item) => item.raw, callbacks: { label: tooltip } } },
