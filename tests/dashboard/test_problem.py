@@ -140,7 +140,7 @@ def test_a_ban_of_one_variant_spares_its_family(staged, problem, page):
 def test_a_refused_ban_is_explained_in_its_dialog(page):
     dialog = press(page, "sloppy[tile=3]", "Ban")
     dialog.get_by_role("button", name="Ban").click()
-    expect(dialog.get_by_role("alert")).to_contain_text("is not a variant of sloppy")
+    expect(dialog.get_by_role("alert")).to_contain_text("algorithm: sloppy[tile=3] ")
 
 
 def test_results_of_other_versions_are_shown_and_never_chosen(staged, visit):
