@@ -40,11 +40,8 @@ CASES = {
     "block_pixels[by=4](naive)": {"layout": "channels_last", "groups": 1},
 }
 PLANAR_CASES = {
-    f"planar_gemm[columns={columns},rows={rows},stages=3,teams={teams}]": {
-        "layout": "channels_first",
-        "groups": 1,
-    }
-    for rows, columns, teams in ((128, 256, 1), (128, 128, 2), (192, 192, 1))
+    f"planar_gemm[columns={columns},rows={rows}]": {"layout": "channels_first", "groups": 1}
+    for rows, columns in ((128, 256), (128, 128), (192, 192), (256, 128))
 }
 
 

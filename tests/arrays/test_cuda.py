@@ -80,6 +80,12 @@ def test_a_pointwise_layer_is_one_library_call(op):
     assert (len(program.steps), program.kernels, program.components) == (1, set(), {"cublas"})
 
 
+@pytest.mark.parametrize("shapes", ["i5x616.f1x616", "i1x616.f8x616"])
+def test_a_bias_is_kept_from_the_vector_kernels_that_round_twice(shapes):
+    (kernel,) = kernels_of(f"fwd.bf16.nchw.{shapes}.ip.bias", GEMM)
+    assert (kernel.name, kernel.constants["Source"]) == ("finish", "float32")
+
+
 @pytest.mark.parametrize(("pixels", "widths"), [(3136, (8, 8)), (196, (4, 8)), (49, (1, 8))])
 def test_a_transposition_takes_the_widest_vectors_that_fit(pixels, widths):
     kernels = kernels_of(f"fwd.bf16.nchw.i8x64x{pixels}.f64x64x1", "channels_last(direct)")

@@ -90,7 +90,8 @@ def is_matrix(view: View) -> bool:
 
 def takes_bias(c: View, bias: View) -> bool:
     """Whether `matmul` can add this bias on every device."""
-    floats = bias.dtype == c.dtype and c.dtype != "int8"
+    # For a vector, cuBLAS rounds the product before it adds the bias.
+    floats = bias.dtype == c.dtype and (c.dtype == "float32" or min(c.shape[-2:]) > 1)
     return floats and _has_rows(c) and bias.shape == c.shape[-1:] and bias.strides == (1,)
 
 

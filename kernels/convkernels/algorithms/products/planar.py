@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from convkernels.algorithms.contract import Algorithm, Offer
 from convkernels.algorithms.products.planar_launch import (
-    TILES,
     TILINGS,
     Lines,
     Tiling,
@@ -33,7 +32,9 @@ from convkernels.variant import Attribute, Variant
 from convkernels.view import View
 from convkernels.vocabulary import Dtype
 
-_OFFERED, _CLOSE = 5, 1.1
+_OFFERED = 4
+# Under the first, implicit_gemm is as fast; over the second, so is cuBLAS after a transposition.
+_FEWEST_CHANNELS, _MOST_CHANNELS_IF_ODD = 32, 256
 
 
 class PlanarGemm(Algorithm):
@@ -42,12 +43,7 @@ class PlanarGemm(Algorithm):
     devices = ("cuda",)
     dtypes = ("float16", "bfloat16")
     layouts = ("channels_first",)
-    parameters: ClassVar = {
-        "rows": (64, 128, 192, 256),
-        "columns": (128, 192, 256),
-        "teams": (1, 2),
-        "stages": range(2, 7),
-    }
+    parameters: ClassVar = {"rows": (64, 128, 192, 256), "columns": (128, 192, 256)}
 
     def check(self, form: Form, target: Target) -> None:
         if target.architecture != 90:
@@ -61,19 +57,19 @@ class PlanarGemm(Algorithm):
             raise Unavailable("takes under 2^30 pixels, and as many terms a pixel")
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
-        times = {tiling: estimate_us(form, target, tiling, _length(form)) for tiling in TILINGS}
-        ranked, pays = sorted(times, key=times.__getitem__), _can_beat_cublas(form)
+        ranked = sorted(TILINGS.values(), key=lambda t: estimate_us(form, target, t, _length(form)))
+        pays = _can_beat_cublas(form)
         for rank, tiling in enumerate(ranked[: _OFFERED if pays else 1]):
-            close = rank < 2 and times[tiling] < _CLOSE * times[ranked[0]]
-            yield Offer(Variant.of(self.name, **tiling._asdict()), pays and close)
+            variant = Variant.of(self.name, rows=tiling.rows, columns=tiling.columns)
+            yield Offer(variant, pays and rank == 0)
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
         spreads = form.result != "x" and reads_padding(form)
         return {"reproducible", "spreads_nonfinite"} if spreads else {"reproducible"}
 
     def lower(self, program: Program, form: Form, views: Views, variant: Variant) -> None:
-        tiling = Tiling(**variant.parameters)
-        if tiling[:3] not in TILES:
+        tiling = TILINGS.get((variant["rows"], variant["columns"]))
+        if not tiling:
             raise Unavailable("has no such tile")
         planar = _Planar(program, form, views, tiling)
         if form.result == "w":
@@ -94,10 +90,16 @@ def _length(form: Form) -> int:
 
 
 def _can_beat_cublas(form: Form) -> bool:
-    pixels = prod(form.along("y"))
-    if form.result == "w":
-        return pixels % 2 == 0 and not overlaps(form)
-    return (pixels % 8 > 0 or form.has_epilogue) and not (form.result == "x" and overlaps(form))
+    pixels, narrowest = prod(form.along("y")), min(form.x_per_group, form.y_per_group)
+    if overlaps(form) or narrowest < _FEWEST_CHANNELS:
+        return False
+    if pixels % 8 == 0:
+        # cuBLAS leaves a float32 filter gradient for each sample, and a bias to another pass.
+        partial_bytes = 4 * form.batch * prod(form.shape("w")) if form.result == "w" else 0
+        return form != form.linear() or 8 * partial_bytes > form.nbytes
+    if pixels % 2 == 0:
+        return _is_pointwise(form)
+    return _is_pointwise(form) and form.result != "w" and narrowest <= _MOST_CHANNELS_IF_ODD
 
 
 class _Planar:

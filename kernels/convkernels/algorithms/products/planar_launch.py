@@ -13,9 +13,9 @@ from convkernels.view import View
 
 _LINE, _LINE_BYTES, _GATES_BYTES = 64, 128, 128
 _FEWEST_STEPS_A_PIECE = 4
-# What one SM takes for a line's copy, by the elements in an access; for a step's products for one
-# element of a tile; and to store that element.
-_LINE_US, _PRODUCT_US, _STORE_US = {8: 1.7e-3, 4: 2.6e-3, 2: 5e-3}, 2.3e-5, 8e-5
+# Fitted on an H200: what one SM takes to copy a line, to do a step's products for one element of a
+# tile, and to store that element; and how long a copy is under way.
+_LINE_US, _PRODUCT_US, _STORE_US, _LATENCY_US = 1.6e-3, 2.05e-5, 5.5e-5, 0.85
 
 
 class Lines(NamedTuple):
@@ -63,43 +63,36 @@ class Tiling(NamedTuple):
         return -(-terms // (_LINE * steps_for(terms, pieces)))
 
 
-TILES = (
-    (128, 256, 1),
-    (256, 128, 1),
-    (192, 192, 1),
-    (128, 192, 1),
-    (192, 128, 1),
-    (128, 128, 1),
-    (128, 128, 2),
-    (64, 256, 2),
-    (64, 128, 2),
-)
-"""The rows, columns and teams that fit the registers."""
-
-
-TILINGS = tuple(Tiling(*tile, 3 if tile[0] + tile[1] > 256 else 4) for tile in TILES)
+TILINGS = {
+    (tiling.rows, tiling.columns): tiling
+    for tiling in (
+        Tiling(256, 128, teams=1, stages=4),
+        Tiling(128, 256, teams=1, stages=3),
+        Tiling(192, 192, teams=1, stages=3),
+        Tiling(128, 192, teams=1, stages=3),
+        Tiling(128, 128, teams=2, stages=4),
+        Tiling(64, 128, teams=2, stages=4),
+    )
+}
+"""Copies of under 16 bytes wait in L1, which is what the stages leave of an SM's memory. So only
+the first tiling, whose rows are best filled with aligned weights, takes all the stages that fit."""
 
 
 def estimate_us(form: Form, target: Target, tiling: Tiling, length: int) -> float:
-    """For ranking tilings, with constants from an H100. `length` is that of a sample's pixels."""
+    """For ranking tilings. `length` is that of a sample's pixels."""
     pixels, terms, channels = form.batch * length, form.x_per_group * form.taps, form.y_per_group
-    (rows, columns, depth), a_length = {
-        "y": ((channels, pixels, terms), terms),
-        "x": ((terms, pixels, channels), terms),
-        "w": ((channels, terms, pixels), length),
+    rows, columns, depth, a_length = {
+        "y": (channels, pixels, terms, terms),
+        "x": (terms, pixels, channels, terms),
+        "w": (channels, terms, pixels, length),
     }[form.result]
     pieces = tiling.pieces(rows, columns, depth, target.sm_count) if form.result == "w" else 1
-    area = tiling.rows * tiling.columns
-    copies_us = sum(
-        extent * _LINE_US[max(2, gcd(run, 8))]
-        for extent, run in ((tiling.rows, a_length), (tiling.columns, length))
-    )
-    sum_us = steps_for(depth, pieces) * max(area * _PRODUCT_US, copies_us)
+    area, starved = tiling.rows * tiling.columns, tiling.rows == 256 and a_length % 8 > 0
+    copies_us = (tiling.rows + tiling.columns) * _LINE_US * (2 if starved or length % 4 else 1)
+    step_us = max(area * _PRODUCT_US, copies_us, _LATENCY_US / (tiling.stages - 1))
     store_us = area * _STORE_US * (2 if form.result == "w" else 1)
     rounds = -(-tiling.tiles(rows, columns) * pieces // target.sm_count)
-    if tiling.teams == 1:
-        return rounds * (sum_us + store_us)
-    return rounds * max(sum_us, store_us) + min(sum_us, store_us)
+    return rounds * (steps_for(depth, pieces) * step_us + store_us)
 
 
 def steps_for(terms: int, pieces: int) -> int:

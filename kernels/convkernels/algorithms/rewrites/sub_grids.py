@@ -6,12 +6,12 @@ from functools import partial
 from math import prod
 
 from convkernels.algorithms.contract import Inner, Offer
-from convkernels.algorithms.rewrites.partners import LIBRARY, Partnered, on_tensor_cores
+from convkernels.algorithms.rewrites.partners import LIBRARY, Partnered
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form, Views
 from convkernels.program import Program
 from convkernels.steps.move import Bound
-from convkernels.steps.staging import Pairing, shaped_like, staged, without_bias_gradient
+from convkernels.steps.staging import Pairing, Pairings, shaped_like, staged, without_bias_gradient
 from convkernels.steps.sums import bias_gradient
 from convkernels.target import Target
 from convkernels.variant import Attribute, Variant
@@ -33,10 +33,8 @@ class SubGrids(Partnered):
             raise Unavailable("would pad the tensors to more than twice their size")
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
-        """It pays where windows span most of the image, and cuDNN's reads miss the cache."""
-        far = any(axis.dilation >= 8 and 3 * axis.dilation >= axis.x for axis in form.axes)
-        dense = form.groups == 1 and form.layout == "channels_last"
-        yield Offer(Variant.of(self.name), far and dense and on_tensor_cores(form, target))
+        """Not promising: where cuDNN is slow on a wide dilation, `mirror` gains more."""
+        yield Offer(Variant.of(self.name), promising=False)
 
     def inner_form(self, form: Form, variant: Variant) -> Form:
         batch = form.batch * prod(form.along("dilation"))
@@ -50,7 +48,7 @@ class SubGrids(Partnered):
         self, program: Program, form: Form, views: Views, variant: Variant, inner: Inner
     ) -> None:
         leads = [axis.pad % axis.dilation for axis in form.axes]
-        pairings = {
+        pairings: Pairings = {
             **dict.fromkeys(shaped_like(form, "x"), partial(_pair, form, leads)),
             **dict.fromkeys(shaped_like(form, "y"), partial(_pair, form, [0, 0, 0])),
         }
