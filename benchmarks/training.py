@@ -99,7 +99,7 @@ def milliseconds(step: Step, repeats: int) -> float:
     return (perf_counter() - start) / repeats * 1e3
 
 
-def kernel_times(step: Step) -> Figures:
+def kernel_times(step: Step) -> tuple[float, dict[str, float]]:
     """The GPU's busy time in one step, and the kernels that take most of it, in ms."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         milliseconds(step, 1)
@@ -107,7 +107,7 @@ def kernel_times(step: Step) -> Figures:
     for event in profile.key_averages():
         times[event.key[:120]] += event.self_device_time_total
     top = {name: round(us / 1e3, 2) for name, us in times.most_common(15)}
-    return {"busy_ms": round(times.total() / 1e3, 2), "kernels_ms": top}
+    return times.total() / 1e3, top
 
 
 def speed(plain: Task, ours: Task, report: "Report", mode: str, profile: bool) -> Figures:
@@ -118,7 +118,7 @@ def speed(plain: Task, ours: Task, report: "Report", mode: str, profile: bool) -
     rounds = [list(map(milliseconds, steps, repeats)) for _ in range(ROUNDS)]
     theirs_ms, ours_ms = map(median, zip(*rounds, strict=True))
     ratios = sorted(theirs / own for theirs, own in rounds)
-    figures = {
+    figures: Figures = {
         "pytorch_ms": theirs_ms,
         "convtune_ms": ours_ms,
         "ratio": theirs_ms / ours_ms,
@@ -129,7 +129,9 @@ def speed(plain: Task, ours: Task, report: "Report", mode: str, profile: bool) -
         "extra_peak_mib": peaks[1] - peaks[0],
         "fallbacks": dict(report.fallbacks),
     }
-    return figures | ({"profile": list(map(kernel_times, steps))} if profile else {})
+    for side, step in zip(("pytorch", "convtune"), steps, strict=True) if profile else ():
+        figures[f"{side}_busy_ms"], figures[f"{side}_kernels_ms"] = kernel_times(step)
+    return figures
 
 
 def outputs_and_gradients(job: Task, exact: bool) -> list[Tensor]:
@@ -195,7 +197,8 @@ def time_first_step(job: Task, plans: str) -> Figures:
 def measure(name: str, options: argparse.Namespace, server: Any, results: Figures) -> None:
     def keep(title: str, figures: Figures) -> None:
         results.setdefault(name, {})[title] = figures
-        shown = (f"{k} {v:.3f}" if isinstance(v, float) else f"{k} {v}" for k, v in figures.items())
+        brief = {key: value for key, value in figures.items() if "kernels" not in key}
+        shown = (f"{k} {v:.3f}" if isinstance(v, float) else f"{k} {v}" for k, v in brief.items())
         print(f"{name} {title}: {', '.join(shown)}", flush=True)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))

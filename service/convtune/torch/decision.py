@@ -23,6 +23,10 @@ def decide(
 ) -> dict[Op, Verdict]:
     """`route_us` is what reaching the call costs the host, beyond `overhead_us`."""
     verdicts = {op: _decide_op(entry, mode) for op, entry in entries.items()}
+    if any(verdict.reason is None for verdict in verdicts.values()):
+        # A layer that leaves PyTorch altogether spares each start of the job cuDNN's search.
+        ties = [op for op, verdict in verdicts.items() if _is_tie(entries[op], verdict)]
+        verdicts |= {op: verdicts[op]._replace(reason=None) for op in ties}
     gains = {op: verdict.gain_us for op, verdict in verdicts.items() if not verdict.reason}
     if mode in ("graph", "always") or None in gains.values():
         return verdicts
@@ -34,6 +38,12 @@ def decide(
         return verdicts
     reason = f"the layer would save {saved_us:.0f} us and add {added_us:.0f} us of host time"
     return verdicts | {op: Verdict(reason, gain) for op, gain in gains.items()}
+
+
+def _is_tie(entry: Entry, verdict: Verdict) -> bool:
+    return (
+        verdict.gain_us is not None and verdict.gain_us > -MIN_GAIN_US and entry.host_added_us <= 0
+    )
 
 
 def _decide_op(entry: Entry, mode: Mode) -> Verdict:
