@@ -82,14 +82,14 @@ class BandedTile(Tile):
         return 4 * ((self.taps + self.vector) * (warps + 1) + warps * patch)
 
     def row_registers(self) -> tuple[int, int, int]:
-        octets, strips = (
-            self.sweeps[2].tile // self._octet * self._words,
-            self._strips * self._words,
-        )
+        octets = self.sweeps[2].tile // self._octet * self._words
+        strips = self._strips * self._words
         rest = 2 * (octets + 2 * strips) + 56
         if self.form.result == "w":
             return 2 * octets, 4 * strips, rest
-        return 4 * octets, 2 * strips, rest
+        # Around a loop over chunks, the compiler also holds addresses for a wide tile's results.
+        addresses = octets if self.chunks > 1 and self.vector == 1 and octets > 1 else 0
+        return 4 * octets + addresses, 2 * strips, rest
 
     def grains(self, source: View, tiled: View) -> Pair:
         width = self.sweeps[2]

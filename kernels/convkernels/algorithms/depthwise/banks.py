@@ -60,7 +60,8 @@ def _least_cycles(side: Side) -> int:
 def _likely_sectors(schedule: Schedule, side: Side) -> int:
     tile, width = schedule.tile, schedule.tile.sweeps[2]
     if tile.seat_threads == WARP:
-        return WARP if tile.vector > 1 else WARP // 4
+        # Channels-first, two tiles side by side share a sector if each is one octet wide.
+        return WARP if tile.vector > 1 else 4 if width.tile == 8 else 8
     if tile.form.layout == "channels_last" or width.spacing > 1:
         return side.access_bytes
     columns = width.tile * width.up // width.down if side.is_source else width.tile

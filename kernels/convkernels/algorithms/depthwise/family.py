@@ -20,7 +20,7 @@ from convkernels.variant import Attribute, Variant
 
 # With one group and more channels than this, a matrix product is the better tool.
 _MOST_UNGROUPED_CHANNELS = 8
-_PROMISING_MARGIN = 1.2
+_PROMISING, _PROMISING_MARGIN = 3, 1.15
 
 
 class Depthwise(Algorithm):
@@ -38,7 +38,6 @@ class Depthwise(Algorithm):
     }
     tile: ClassVar[type[Tile]] = RegisterTile
     offered: ClassVar[int] = 12
-    promising: ClassVar[int] = 4
 
     def check(self, form: Form, target: Target) -> None:
         fans = form.x_per_group, form.y_per_group
@@ -56,7 +55,7 @@ class Depthwise(Algorithm):
         rivals = [family()._shortlist(form, target)[:1] for family in (Depthwise, DepthwiseBanded)]
         best_us = min((e.time_us for rival in rivals for e in rival), default=0)
         for rank, estimate in enumerate(found):
-            promising = rank < self.promising and estimate.time_us < _PROMISING_MARGIN * best_us
+            promising = rank < _PROMISING and estimate.time_us < _PROMISING_MARGIN * best_us
             if rank or self.tile is not RegisterTile:
                 yield Offer(self._variant(estimate.parameters), promising)
 
@@ -95,7 +94,7 @@ class DepthwiseBanded(Depthwise):
     summary = "Depthwise layers with large windows on the tensor cores, as banded matrices."
     dtypes = ("float16", "bfloat16")
     tile = BandedTile
-    offered, promising = 10, 3
+    offered = 10
 
     def check(self, form: Form, target: Target) -> None:
         super().check(form, target)

@@ -28,6 +28,7 @@ class RegisterTile(Tile):
         columns = width.window if width.window <= 33 else 16 * width.down // gcd(16, width.down)
         rows = [height.window] if height.window * columns <= 125 else []
         rows += [1] if height.window * columns > 64 else []
+        longest = 32 if form.rank == 1 and width.window > 8 else 16
         # Sparse windows that are too wide for any tile are still served, a tap at a time.
         for unrolls in ([(n, columns) for n in rows], [(1, columns)], [(1, 1)]):
             yield [
@@ -35,7 +36,7 @@ class RegisterTile(Tile):
                 for vector, (unroll_h, unroll_w) in product((1, 2, 4, 8), unrolls)
                 if vector <= widest
                 for tile_h in (height.sides(unroll_h, 8) if unroll_h == height.window else [1])
-                for tile_w in width.sides(unroll_w, 16 if form.rank > 1 else 32)
+                for tile_w in width.sides(unroll_w, longest)
             ]
 
     def check(self) -> None:
