@@ -121,6 +121,19 @@ def test_declines_with_the_reason(key, reason):
         offers(form_of(key))
 
 
+@pytest.mark.parametrize(
+    ("key", "promising"),
+    [
+        ("wgrad.bf16.nhwc.i64x40x56x56.f40x40x3x3.p1", True),
+        ("dgrad.f16.nchw.i32x96x30x30.f96x12x3x3.p1.g8", True),
+        ("fwd.bf16.nhwc.i64x48x56x56.f192x48x1x1", False),
+        ("fwd.bf16.nhwc.i64x128x28x28.f128x128x3x3.p1", False),
+    ],
+)
+def test_promises_only_where_the_libraries_leave_room(key, promising):
+    assert offers(form_of(key))[0].promising == promising
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_hoppers_instructions_are_refused_elsewhere(op):
     form = form_of(f"{op}.bf16.nhwc.i8x64x16x56x56.f64x64x3x3x3.p1")
@@ -166,8 +179,15 @@ def test_declares_where_it_multiplies_by_padding(shape, spreads):
 @pytest.mark.parametrize("seed", range(8))
 def test_compiles(target, seed):
     _, form, variant = random_case(seed, target)
-    cubin, log = run_nvrtc(own_kernel(lower(form, variant, target)), target.architecture)
-    assert cubin and "error" not in log
+    cubin, _ = run_nvrtc(own_kernel(lower(form, variant, target)), target.architecture)
+    assert cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("op", ["fwd", "wgrad"])
+def test_rounding_to_tf32_stays_in_registers(op):
+    form = form_of(f"{op}.f32.nchw.i64x3x200x200.f48x3x7x7.s2.p3.math-tf32")
+    kernel = own_kernel(lower(form, offers(form)[0].variant, HOPPER))
+    assert " 0 bytes stack frame" in run_nvrtc(kernel, 90, "--ptxas-options=-v")[1]
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -4,17 +4,20 @@ from math import gcd, prod
 from operator import add
 from typing import NamedTuple
 
-from convkernels.algorithms.implicit_gemm.geometry import ceil_div
+from convkernels.algorithms.implicit_gemm.geometry import ceil_div, has_warpgroups
 from convkernels.floor import LAUNCH_US, floor_us
 from convkernels.form import Form
 from convkernels.target import Target
 
 
 class Rates(NamedTuple):
-    """Cycles of one SM for each piece of Work, unless the name says otherwise."""
+    """Cycles of one SM for each piece of Work, unless the name says otherwise.
+
+    They are a least-squares fit to timings on an H200, and so absorb what the model leaves out.
+    """
 
     cycles_per_us: float = 1700
-    launch_us: float = 4.4
+    launch_us: float = 3.4
     mma: float = 1.21
     group_mma: float = 0.68
     batch: float = 130
@@ -33,9 +36,11 @@ class Rates(NamedTuple):
     drain_byte: float = 0.021
     exposed_2: float = 0.54
     exposed_3: float = 0.17
+    """The share of a `trip` that each item waits, at a depth of two and at a greater one."""
     memory: float = 0.75
     overlap: float = 2.6
     memory_overlap: float = 1.68
+    """The powers with which `_longest` joins an SM's units, and the SMs with the memory bus."""
     second_launch_us: float = 3.2
     second_byte_us: float = 3.4e-07
 
@@ -137,26 +142,31 @@ def estimate_us(demand: Demand, target: Target, rates: Rates = RATES) -> float:
     return rates.launch_us + main_us + (second_us if demand.second_bytes else 0)
 
 
-def library_us(form: Form, target: Target) -> float:
-    """A hopeful guess at the best that cuDNN or cuBLAS does, with any copies around it."""
+def rival_us(form: Form, target: Target) -> float:
+    """A hopeful guess at the best that the other families do, with any copies around it."""
     channels = form.x_per_group, form.y_per_group
-    if form.groups > 1 and min(channels) < 64:
+    patches = form.taps > 1 and all(axis.window == axis.stride for axis in form.axes)
+    if min(channels) < 64 and (form.groups > 1 or (form.taps > 1 and not patches)):
         return float("inf")
     time_us = floor_us(form, target) - LAUNCH_US
     pass_us = form.nbytes / target.bandwidth_gbps / 1e3
     strided = prod(form.along("stride")) > 1
-    if form.taps > 1 and all(axis.window == axis.stride for axis in form.axes):
+    planes = form.layout == "channels_first" and form.taps == 1 and not strided
+    pixels = prod(form.along("y"))
+    if planes and pixels % 2 == 0 and min(channels) >= 64 and has_warpgroups(form, target):
+        return floor_us(form, target)  # planar_gemm's own ground.
+    if patches:
         # A copy makes patches a matrix.
         return LAUNCH_US + time_us + 2 * pass_us + 4
     if form.taps > 1:
-        # Their tiles are about 100 channels wide.
+        # Their tiles are about 110 channels wide.
         arithmetic_us = form.flops / target.tensor_tflops / 1e6 * form.views()["w"].item_bytes / 2
-        time_us = max(1.1 * time_us, arithmetic_us * max(1.2, 100 / min(channels)))
+        time_us = max(1.1 * time_us, arithmetic_us * max(1.2, 110 / min(channels)))
     elif form.result == "w":
-        time_us = 1.1 * time_us + 3
+        time_us = (1.3 if planes else 1.1) * time_us + 4
     if strided and form.result == "x":
         time_us *= 1.7 if form.x_per_group >= 128 else 2.5
-    aligned = form.taps == 1 and not strided and prod(form.along("y")) % 8 == 0
+    aligned = planes and pixels % 8 == 0
     if (form.layout == "channels_first" and not aligned) or any(count % 8 for count in channels):
         time_us += 2 * pass_us + 4
     if form.bias and (form.result == "w" or form.layout == "channels_first"):

@@ -3,17 +3,12 @@
 from convkernels.algorithms.implicit_gemm.cost import Schedule
 from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, ceil_div
 from convkernels.errors import Unavailable
-from convkernels.form import Form
 from convkernels.program import Constant
 from convkernels.target import Target
 
 _REGISTERS_PER_SM, _THREADS_PER_SM, _RESERVED_SHARED_BYTES = 2**16, 1536, 1024
 # For addresses, counters and whatever else the compiler keeps.
 _SPARE_REGISTERS = 36
-
-
-def has_warpgroups(form: Form, target: Target) -> bool:
-    return target.architecture == 90 and form.dtype in ("float16", "bfloat16")
 
 
 def sum_registers(columns: int, warpgroups: bool) -> int:

@@ -47,15 +47,19 @@ INLINE void accumulate(Sums& sums, const uint32 (&a)[ROW_TILES][4],
     for (int j = 0; j < COLUMN_TILES; ++j) mma<Element>(sums[i][j], a[i], b[j]);
   if (!bias) return;
 #pragma unroll
-  for (int j = 0; j < COLUMN_TILES; ++j) mma<Element>(sums[ROW_TILES - 1 + BIAS_ROW][j], ones, b[j]);
+  for (int j = 0; j < COLUMN_TILES; ++j)
+    mma<Element>(sums[ROW_TILES - 1 + BIAS_ROW][j], ones, b[j]);
 }
 
 // The rows of 16 pixels, from `first` on. `octets` are the places of each row tile's two octets.
-INLINE void read_rows(uint32 (&a)[ROW_TILES][4], const Unit* image, const Octets& octets, int first) {
+INLINE void read_rows(uint32 (&a)[ROW_TILES][4], const Unit* image, const Octets& octets,
+                      int first) {
   const int lane = threadIdx.x % 32;
-  const uint32 window = shared_address(image) + 16 * Image::window(first + lane / 16 * 8 + lane % 8);
+  const uint32 window =
+      shared_address(image) + 16 * Image::window(first + lane / 16 * 8 + lane % 8);
 #pragma unroll
-  for (int i = 0; i < ROW_TILES; ++i) load_matrices<!Image::LINES>(a[i], window + 16 * octets[i][0]);
+  for (int i = 0; i < ROW_TILES; ++i)
+    load_matrices<!Image::LINES>(a[i], window + 16 * octets[i][0]);
 }
 
 // Adds a warp's next BATCH steps of 16 pixels. Only warpgroups take more than one at a time.
@@ -67,13 +71,16 @@ INLINE void multiply(Tile& sums, const Unit* image, const Unit* features, const 
   if constexpr (WARPGROUPS) {
     uint32 rows[BATCH][ROW_TILES][4];
 #pragma unroll
-    for (int step = 0; step < BATCH; ++step) read_rows(rows[step], image, octets, first + 16 * TEAMS * step);
+    for (int step = 0; step < BATCH; ++step)
+      read_rows(rows[step], image, octets, first + 16 * TEAMS * step);
     open_mmas();
 #pragma unroll
     for (int step = 0; step < BATCH; ++step) {
-      const uint32 start = matrix_start(shared_address(features)), pixel = first + 16 * TEAMS * step;
+      const uint32 start = matrix_start(shared_address(features));
+      const uint32 pixel = first + 16 * TEAMS * step;
+      const uint32 along = pixel / 8 / PANEL * Features::PIXEL_PITCH + pixel / 8 % PANEL;
       const uint64 columns = Features::LINES
-          ? panel_descriptor<PANEL>(start + pixel / 8 / PANEL * Features::PIXEL_PITCH + pixel / 8 % PANEL, 1)
+          ? panel_descriptor<PANEL>(start + along, 1)
           : panel_descriptor<PANEL>(start + pixel * PANEL, Features::UNIT_PITCH);
 #pragma unroll
       for (int i = 0; i < ROW_TILES; ++i)
@@ -95,9 +102,11 @@ INLINE void multiply(Tile& sums, const Unit* image, const Unit* features, const 
       const Unit* window = image + Image::window(pixel) + unit * Image::UNIT_PITCH;
       const Unit* columns = features + pixel * Features::PIXEL_PITCH + unit * Features::UNIT_PITCH;
 #pragma unroll
-      for (int i = 0; i < 2 * ROW_TILES; ++i) a[i / 2][2 * k + i % 2] = window[octets[i / 2][i % 2]].at[word];
+      for (int i = 0; i < 2 * ROW_TILES; ++i)
+        a[i / 2][2 * k + i % 2] = window[octets[i / 2][i % 2]].at[word];
 #pragma unroll
-      for (int j = 0; j < COLUMN_TILES; ++j) b[j][k] = columns[2 * j * Features::UNIT_PITCH].at[word];
+      for (int j = 0; j < COLUMN_TILES; ++j)
+        b[j][k] = columns[2 * j * Features::UNIT_PITCH].at[word];
       if (k == 0) continue;
 #pragma unroll
       for (int i = 0; i < ROW_TILES; ++i) round_operand(a[i]);
@@ -109,19 +118,23 @@ INLINE void multiply(Tile& sums, const Unit* image, const Unit* features, const 
 }
 
 // Writes one sum: channel `row` of an octet, by channel `first + offset` of y's group.
-INLINE void emit(Partial* partials, float sum, int group, int octet, int row, int first, int offset) {
+INLINE void emit(Partial* partials, float sum, int group, int octet, int row, int first,
+                 int offset) {
   constexpr int ROWS = Image::CHANNELS / MERGE, COLUMNS = Features::CHANNELS / MERGE;
   constexpr Offset STRIDE_K = PARTIAL_STRIDE[0], STRIDE_C = PARTIAL_STRIDE[1];
   constexpr Offset STRIDE_TAP = PARTIAL_STRIDE[2];
-  const uint32 member = MERGE > 1 ? uint32(first + offset) / COLUMNS : 0, tap = uint32(octet) / OCTETS;
+  const uint32 member = MERGE > 1 ? uint32(first + offset) / COLUMNS : 0;
+  const uint32 tap = uint32(octet) / OCTETS;
   // Of merged groups only the diagonal is wanted.
   const uint32 element = row + uint32(octet) % OCTETS * 8 - member * ROWS;
   const int folded = Image::FOLD > 1 ? element / ROWS : 0;
   Partial* const line = partials + ((group * Features::CHANNELS + first) * STRIDE_K +
                                     int(element - folded * ROWS) * STRIDE_C +
                                     int(tap * Image::FOLD + folded) * STRIDE_TAP);
-  const bool wanted = Features::CHANNELS % BLOCK_COLUMNS == 0 || first + offset < Features::CHANNELS;
-  if (wanted && tap < TAPS && element < ROWS * Image::FOLD) line[offset * STRIDE_K] = narrow<Partial>(sum);
+  const bool wanted =
+      Features::CHANNELS % BLOCK_COLUMNS == 0 || first + offset < Features::CHANNELS;
+  if (wanted && tap < TAPS && element < ROWS * Image::FOLD)
+    line[offset * STRIDE_K] = narrow<Partial>(sum);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
@@ -144,7 +157,8 @@ implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ 
   const int lane = threadIdx.x % 32;
   Digits warp{__shfl_sync(~0u, threadIdx.x / 32, 0)};
   const int first_octet = tap_block * BLOCK_OCTETS + warp.next<WARP_ROWS>() * ROW_TILES * 2;
-  const int column = warp.next<WARP_COLUMNS>() * COLUMN_TILES * 8, group = warp.next<BLOCK_GROUPS>();
+  const int column = warp.next<WARP_COLUMNS>() * COLUMN_TILES * 8;
+  const int group = warp.next<BLOCK_GROUPS>();
   const int team = TEAMS > 1 ? warp.rest : 0;
   const bool bias = BIAS_ROW && first_octet == 0 && chunk == 0;
 
@@ -153,8 +167,9 @@ implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ 
   for (int i = 0; i < ROW_TILES; ++i)
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      octets[i][half] = octet_place(first_octet + 2 * i + (sizeof(Element) == 2 ? lane / 8 % 2 : half)) +
-                        group * Image::UNITS * Image::UNIT_PITCH;
+      octets[i][half] =
+          octet_place(first_octet + 2 * i + (sizeof(Element) == 2 ? lane / 8 % 2 : half)) +
+          group * Image::UNITS * Image::UNIT_PITCH;
   const int columns_at = FEATURES_AT + (group * Features::UNITS + column / PER_UNIT) /
                                            (Features::LINES ? 1 : PANEL) * Features::UNIT_PITCH;
 

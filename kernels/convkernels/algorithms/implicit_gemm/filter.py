@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from convkernels.algorithms.implicit_gemm.cost import Demand, Work
-from convkernels.algorithms.implicit_gemm.crew import Crew, has_warpgroups, sum_registers
-from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div
+from convkernels.algorithms.implicit_gemm.crew import Crew, sum_registers
+from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div, has_warpgroups
 from convkernels.algorithms.implicit_gemm.patch import Patch
 from convkernels.errors import Unavailable
 from convkernels.program import Constant, Kernel, Program

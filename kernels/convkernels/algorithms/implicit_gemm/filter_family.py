@@ -6,7 +6,6 @@ from itertools import product
 from math import prod
 from typing import ClassVar
 
-from convkernels.algorithms.implicit_gemm.crew import has_warpgroups
 from convkernels.algorithms.implicit_gemm.filter import FilterKnobs, FilterTiling
 from convkernels.algorithms.implicit_gemm.geometry import (
     Image,
@@ -14,6 +13,7 @@ from convkernels.algorithms.implicit_gemm.geometry import (
     column_splits,
     evenly,
     flatten,
+    has_warpgroups,
     merged_groups,
 )
 from convkernels.algorithms.implicit_gemm.patch import best_tiles

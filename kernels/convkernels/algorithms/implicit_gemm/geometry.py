@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form
 from convkernels.problem import MAX_EXTENT
+from convkernels.target import Target
 from convkernels.view import View
 
 UNIT_BYTES = 16
@@ -229,6 +230,10 @@ def flatten(form: Form, x: View, y: View) -> tuple[tuple[Axis, ...], View, View]
         views = [view.broadcast(place + 1) for view in views]
     x, y = (view.permute(1, 0, 2, 3, 4) for view in views)
     return tuple(axes[1:]), x, y
+
+
+def has_warpgroups(form: Form, target: Target) -> bool:
+    return target.architecture == 90 and form.dtype in ("float16", "bfloat16")
 
 
 def merged_groups(form: Form) -> int:

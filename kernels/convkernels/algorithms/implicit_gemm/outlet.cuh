@@ -66,14 +66,16 @@ INLINE void stage(const Outlet& outlet, const Sum<Element> (&sums)[ROW_TILES][CO
       for (int j = 0; j < COLUMN_TILES; j += 2) {
         const uint32 row = shared_address(outlet.staged) + 2 * place + 16 * j * STAGED_COLUMN;
         if (j + 1 == COLUMN_TILES) store_matrices<PLANAR_RESULT>(row, {word(j, 0), word(j, 1)});
-        else store_matrices<PLANAR_RESULT>(row, {word(j, 0), word(j, 1), word(j + 1, 0), word(j + 1, 1)});
+        else store_matrices<PLANAR_RESULT>(row, {word(j, 0), word(j, 1),
+                                                 word(j + 1, 0), word(j + 1, 1)});
       }
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int own = pixel + 8 * half + lane / 4;
         if (OVERHANG && own >= PIXELS) break;
-        Staged* const first = outlet.staged + staged_place<PHASE>(own, outlet.column + lane % 4 * 2);
+        Staged* const first =
+            outlet.staged + staged_place<PHASE>(own, outlet.column + lane % 4 * 2);
 #pragma unroll
         for (int j = 0; j < COLUMN_TILES; ++j) {
           const Vector<Staged, 2> pair = finish_pair(outlet, sums[i][j] + 2 * half, j);
@@ -86,77 +88,111 @@ INLINE void stage(const Outlet& outlet, const Sum<Element> (&sums)[ROW_TILES][CO
   }
 }
 
-template <class T> INLINE Vector<T, RESULT_VECTOR> read_vector(const T* address) {
-  Packed<T, RESULT_VECTOR> packed;
-  packed.load(address);
-  Vector<T, RESULT_VECTOR> vector;
+template <class T, int N> INLINE Vector<T, N> unpacked(const Packed<T, N>& packed) {
+  Vector<T, N> vector;
   memcpy(&vector, &packed.words, sizeof vector);
   return vector;
 }
 
+constexpr int DRAIN_COLUMNS = BLOCK_COLUMNS < RESULT_CHANNELS ? BLOCK_COLUMNS : RESULT_CHANNELS;
+constexpr int PIXEL_VECTOR = PLANAR_RESULT ? RESULT_VECTOR : 1;
+constexpr int TASK_COLUMNS = PLANAR_RESULT ? DRAIN_RUN : RESULT_VECTOR;
+constexpr int DRAIN_TASKS = Source::EXTENT_N * OUT_D * OUT_H * OUT_W / PIXEL_VECTOR * BLOCK_GROUPS *
+                            DRAIN_COLUMNS / TASK_COLUMNS;
+constexpr Offset CHANNEL_STRIDE = RESULT_STRIDE[1];
+
+INLINE bool within(int index, int size, int tile) { return size % tile == 0 || index < size; }
+
 // A thread works out a place once, and stores a vector there in each of DRAIN_RUN channels.
-INLINE void drain(Result* result, const Staged* staged, Corner corner, int first_channel,
-                  const Epilogue& epilogue) {
-  constexpr int SIZE_D = RESULT_SIZE[0], SIZE_H = RESULT_SIZE[1], SIZE_W = RESULT_SIZE[2];
-  constexpr Offset STRIDE_N = RESULT_STRIDE[0], STRIDE_C = RESULT_STRIDE[1];
-  constexpr Offset STRIDE_D = RESULT_STRIDE[2], STRIDE_H = RESULT_STRIDE[3];
-  constexpr Offset STRIDE_W = RESULT_STRIDE[4];
-  constexpr int COLUMNS = BLOCK_COLUMNS < RESULT_CHANNELS ? BLOCK_COLUMNS : RESULT_CHANNELS;
-  constexpr int PIXEL_VECTOR = PLANAR_RESULT ? RESULT_VECTOR : 1;
-  constexpr int TASK_COLUMNS = PLANAR_RESULT ? DRAIN_RUN : RESULT_VECTOR;
-  constexpr int TASKS = Source::EXTENT_N * OUT_D * OUT_H * OUT_W / PIXEL_VECTOR * BLOCK_GROUPS *
-                        COLUMNS / TASK_COLUMNS;
-  constexpr int UNROLL = DRAIN_RUN < 4 ? 4 / DRAIN_RUN : 1;
-  const auto within = [](int index, int size, int tile) { return size % tile == 0 || index < size; };
-#pragma unroll UNROLL
-  for (int index = opaque(threadIdx.x); index < TASKS; index += WORKERS) {
+struct DrainTask {
+  int place, column, channel;
+  Offset offset;
+  bool inside;
+
+  INLINE DrainTask(int index, Corner corner, int first_channel) {
+    constexpr int SIZE_D = RESULT_SIZE[0], SIZE_H = RESULT_SIZE[1], SIZE_W = RESULT_SIZE[2];
+    constexpr Offset STRIDE_N = RESULT_STRIDE[0], STRIDE_D = RESULT_STRIDE[2];
+    constexpr Offset STRIDE_H = RESULT_STRIDE[3], STRIDE_W = RESULT_STRIDE[4];
     Digits digits{uint32(index)};
-    int column, group, w, h, d;
+    int group, w, h, d;
     const auto take_pixel = [&] {
       w = digits.next<OUT_W / PIXEL_VECTOR>() * PIXEL_VECTOR;
       h = digits.next<OUT_H>(), d = digits.next<OUT_D>();
     };
     const auto take_channel = [&] {
-      column = digits.next<COLUMNS / TASK_COLUMNS>() * TASK_COLUMNS;
+      column = digits.next<DRAIN_COLUMNS / TASK_COLUMNS>() * TASK_COLUMNS;
       group = digits.next<BLOCK_GROUPS>();
     };
     if constexpr (PLANAR_RESULT) take_pixel(), take_channel();
     else take_channel(), take_pixel();
     int n = Source::EXTENT_N > 1 ? digits.rest : 0;
-    const Staged* from = staged + (((n * OUT_D + d) * OUT_H + h) * OUT_W + w) * STAGED_PIXEL +
-                         (group * BLOCK_COLUMNS + column) * STAGED_COLUMN;
+    place = (((n * OUT_D + d) * OUT_H + h) * OUT_W + w) * STAGED_PIXEL +
+            (group * BLOCK_COLUMNS + column) * STAGED_COLUMN;
 
     n += corner.n * Source::EXTENT_N, d += corner.d * OUT_D, h += corner.h * OUT_H;
     w += corner.w * OUT_W, group += corner.group, column += first_channel;
     if constexpr (Source::WRAPPED) n = uint32(w) / SIZE_W, w -= n * SIZE_W;
-    const bool inside = Source::WRAPPED ? n < Source::BATCH
-                                        : within(n, Source::BATCH, Source::EXTENT_N) && within(w, SIZE_W, OUT_W);
-    if (!(inside && within(d, SIZE_D, OUT_D) && within(h, SIZE_H, OUT_H) &&
-          within(group, Source::GROUPS, BLOCK_GROUPS)))
-      continue;
-    const int channel = group * RESULT_CHANNELS + column;
-    const Offset offset = n * STRIDE_N + channel * STRIDE_C + d * STRIDE_D + h * STRIDE_H + w * STRIDE_W;
-    Vector<Staged, RESULT_VECTOR> values[DRAIN_RUN];
+    inside = Source::WRAPPED
+        ? n < Source::BATCH
+        : within(n, Source::BATCH, Source::EXTENT_N) && within(w, SIZE_W, OUT_W);
+    inside &= index < DRAIN_TASKS && within(d, SIZE_D, OUT_D) && within(h, SIZE_H, OUT_H) &&
+              within(group, Source::GROUPS, BLOCK_GROUPS);
+    channel = group * RESULT_CHANNELS + column;
+    offset = n * STRIDE_N + channel * CHANNEL_STRIDE + d * STRIDE_D + h * STRIDE_H + w * STRIDE_W;
+  }
+
+  INLINE bool wants(int c) const {
+    return inside && within(column + c, RESULT_CHANNELS, DRAIN_COLUMNS);
+  }
+};
+
+// What the epilogue reads of other tensors, for one vector.
+struct Addends {
+  Packed<Bias, RESULT_VECTOR> bias;
+  Packed<Result, RESULT_VECTOR> residual;
+};
+
+INLINE void drain(Result* result, const Staged* staged, Corner corner, int first_channel,
+                  const Epilogue& epilogue) {
+  // The addends of several tasks are on their way at once.
+  constexpr int TOGETHER = LATE_EPILOGUE && DRAIN_RUN < 4 ? 4 / DRAIN_RUN : 1;
+  constexpr int UNROLL = !LATE_EPILOGUE && DRAIN_RUN < 4 ? 4 / DRAIN_RUN : 1;
+#pragma unroll UNROLL
+  for (int first = opaque(threadIdx.x); first < DRAIN_TASKS; first += TOGETHER * WORKERS) {
+    Addends addends[TOGETHER][DRAIN_RUN];
 #pragma unroll
-    for (int c = 0; c < DRAIN_RUN; ++c) values[c] = read_vector(from + c * STAGED_COLUMN);
+    for (int i = 0; LATE_EPILOGUE && i < TOGETHER * DRAIN_RUN; ++i) {
+      const DrainTask task(first + i / DRAIN_RUN * WORKERS, corner, first_channel);
+      const int c = i % DRAIN_RUN;
+      Addends& own = addends[i / DRAIN_RUN][c];
+      own = {};
+      if (!task.wants(c)) continue;
+      if (FULL_BIAS) own.bias.load(epilogue.bias + task.offset + c * CHANNEL_STRIDE);
+      if (RESIDUAL) own.residual.load(epilogue.residual + task.offset + c * CHANNEL_STRIDE);
+    }
 #pragma unroll
-    for (int c = 0; c < DRAIN_RUN; ++c) {
-      if (!within(column + c, RESULT_CHANNELS, COLUMNS)) continue;
-      Result* const target = result + offset + c * STRIDE_C;
-      if constexpr (LATE_EPILOGUE) {
-        // The epilogue reads from registers, which whole vectors have filled.
-        Vector<Bias, RESULT_VECTOR> bias;
-        Vector<Result, RESULT_VECTOR> residual;
-        if constexpr (FULL_BIAS) bias = read_vector(epilogue.bias + offset + c * STRIDE_C);
-        if constexpr (RESIDUAL) residual = read_vector(epilogue.residual + offset + c * STRIDE_C);
-        const Epilogue near{FULL_BIAS ? bias.at : epilogue.bias, residual.at, epilogue.scales};
-        Real finished[RESULT_VECTOR];
+    for (int t = 0; t < TOGETHER; ++t) {
+      const DrainTask task(first + t * WORKERS, corner, first_channel);
+      if (!task.inside) continue;
+      Packed<Staged, RESULT_VECTOR> values[DRAIN_RUN];
 #pragma unroll
-        for (int e = 0; e < RESULT_VECTOR; ++e)
-          finished[e] = near(values[c].at[e], channel + (PLANAR_RESULT ? c : e), e);
-        store_vector(target, narrow_all<Result>(finished));
-      } else {
-        store_vector(reinterpret_cast<Staged*>(target), values[c]);
+      for (int c = 0; c < DRAIN_RUN; ++c) values[c].load(staged + task.place + c * STAGED_COLUMN);
+#pragma unroll
+      for (int c = 0; c < DRAIN_RUN; ++c) {
+        if (!task.wants(c)) continue;
+        Result* const target = result + task.offset + c * CHANNEL_STRIDE;
+        if constexpr (LATE_EPILOGUE) {
+          const auto bias = unpacked(addends[t][c].bias);
+          const auto residual = unpacked(addends[t][c].residual);
+          const Epilogue near{FULL_BIAS ? bias.at : epilogue.bias, residual.at, epilogue.scales};
+          Real finished[RESULT_VECTOR];
+#pragma unroll
+          for (int e = 0; e < RESULT_VECTOR; ++e)
+            finished[e] = near(values[c][e], task.channel + (PLANAR_RESULT ? c : e), e);
+          store_vector(target, narrow_all<Result>(finished));
+        } else {
+          store_vector(reinterpret_cast<Staged*>(target), unpacked(values[c]));
+        }
       }
     }
   }

@@ -25,6 +25,7 @@ class Result:
         self.channels = view.shape[1] // image.groups
         self.planar = is_planar(view)
         self.phases = tuple(reach.phases for reach in image.reaches)
+        self.addends = len(addends)
         self.staged_bytes = 4 if addends else view.item_bytes
         self.matrices = target.architecture >= 90 and self.staged_bytes == 2
         self.vector = widest(view, 4) if self.planar else widest(view, 1, self.channels)
@@ -87,10 +88,12 @@ class Outlet:
         staging = 0.5 if self.matrices else 2 + 2 * result.planar
         return Work(
             pipe=fragments * max(2, staging) + max(2 * stores, nbytes / 64),
-            instructions=fragments * (3 + 1.5 * staging) + stores * (3 + 30 / self.run),
+            instructions=fragments * (3 + 1.5 * staging)
+            + stores * (3 + 30 / self.run + 6 * self.vector * result.addends),
             writes=max(runs.lines, stores),
             written_bytes=nbytes,
             ragged=runs.ragged,
+            trips=stores * 32 / self.threads / max(4, self.run) if result.addends else 0,
             barriers=2,
         )
 

@@ -46,7 +46,8 @@ template <class Numbers> struct Patch {
   static constexpr int INTERLEAVED = FOLD_VECTOR > 1 && STRIDE_C == 1 ? CHANNELS : 1;
   static constexpr int RUNS = CHANNELS / INTERLEAVED;
   static constexpr int BACK = FOLD_VECTOR > 1 && FOLD_GAP < 0 ? FOLD - 1 : 0;
-  static constexpr int RUN_LEAD = ((ORIGIN_W - BACK) * INTERLEAVED % FOLD_VECTOR + FOLD_VECTOR) % FOLD_VECTOR;
+  static constexpr int RUN_LEAD =
+      ((ORIGIN_W - BACK) * INTERLEAVED % FOLD_VECTOR + FOLD_VECTOR) % FOLD_VECTOR;
   static constexpr int RUN_LOADS = ceil_div(RUN_LEAD + FOLD * INTERLEAVED, FOLD_VECTOR);
 
   // HELD tasks a thread.
@@ -75,8 +76,8 @@ template <class Numbers> struct Patch {
 #pragma unroll
         for (int c = 0; c < 8; ++c) {
           const bool valid = wanted && source.channel + (CHANNELS % 8 ? c : 0) < CHANNELS;
-          Element* line = reinterpret_cast<Element*>(shared + swizzled<PANEL>(first + c * LINE_PITCH));
-          copy_async<COPY_BYTES>(line + pixel % 8, from + c * STRIDE_C, valid);
+          Unit* const unit = shared + swizzled<PANEL>(first + c * LINE_PITCH);
+          copy_async<COPY_BYTES>(unit->at + pixel % 8 / 2, from + c * STRIDE_C, valid);
         }
       }
     } else if constexpr (COPY_BYTES > 0) {
@@ -176,13 +177,15 @@ template <class Numbers> struct Patch {
     }
   };
 
-  template <class Runs> static INLINE void fetch_row(Runs& runs, const Element* from, int w, bool wanted) {
+  template <class Runs>
+  static INLINE void fetch_row(Runs& runs, const Element* from, int w, bool wanted) {
 #pragma unroll
     for (int i = 0; i < RUNS * RUN_LOADS; ++i) {
       const int load = i % RUN_LOADS, first = load * FOLD_VECTOR - RUN_LEAD - BACK * INTERLEAVED;
       // No vector crosses the end of a row, so its first element's pixel speaks for all.
-      const int pixel = FOLD_VECTOR == 1 ? load * FOLD_GAP
-                                         : (first - (first < 0 ? INTERLEAVED - 1 : 0)) / INTERLEAVED;
+      const int pixel = FOLD_VECTOR == 1
+          ? load * FOLD_GAP
+          : (first - (first < 0 ? INTERLEAVED - 1 : 0)) / INTERLEAVED;
       const Offset along = FOLD_VECTOR == 1 ? pixel * STRIDE_W : first;
       runs[i].read(from + (i / RUN_LOADS * STRIDE_C + along), wanted && uint32(w + pixel) < WIDTH);
     }

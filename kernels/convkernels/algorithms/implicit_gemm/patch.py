@@ -151,7 +151,7 @@ class Patch:
         rows, item = samples * min(depth, full_depth) * height, image.view.item_bytes
         reach = (width - 1) * skip + image.fold
         if image.wrapped:
-            rows *= max(1, width / full_width)
+            rows *= ceil_div(width, full_width)
         reach = min(reach, full_width)
         channels = min(self.units * image.per_unit, image.channels)
         if image.planar:

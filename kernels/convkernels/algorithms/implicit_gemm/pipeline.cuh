@@ -13,7 +13,8 @@ INLINE Corner corner_of(int tile, int group, int unit) {
 // For each item: `copy` it asynchronously STAGES - 1 items ahead, or `fetch` it into registers
 // (one item ahead if AHEAD) and `deposit` it; then `consume` it. A stage is STAGE_UNITS long.
 // Workers `prepare` while the first item travels. There is at least one item.
-template <bool MOVES, bool WORKS, class Prepare, class Copy, class Fetch, class Deposit, class Consume>
+template <bool MOVES, bool WORKS, class Prepare, class Copy, class Fetch, class Deposit,
+          class Consume>
 INLINE void play_part(Unit* stages, int items, Prepare prepare, Copy copy, Fetch fetch,
                       Deposit deposit, Consume consume) {
   constexpr int LEAD = STAGES > 1 ? STAGES - 1 : 1;

@@ -6,13 +6,13 @@ from itertools import product
 from math import prod
 from typing import ClassVar
 
-from convkernels.algorithms.implicit_gemm.crew import has_warpgroups
 from convkernels.algorithms.implicit_gemm.geometry import (
     Image,
     ceil_div,
     column_splits,
     evenly,
     flatten,
+    has_warpgroups,
     merged_groups,
     widest,
 )

@@ -56,7 +56,8 @@ template <int PHASE = 0> INLINE void stage_phases(const Outlet& outlet, Sums* su
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ filter,
-              Result* __restrict__ result, const int tiles, const int walkers, EPILOGUE_PARAMETERS) {
+              Result* __restrict__ result, const int tiles, const int walkers,
+              EPILOGUE_PARAMETERS) {
   constexpr int GROUP_BLOCKS = ceil_div(Source::GROUPS, BLOCK_GROUPS);
   const Epilogue epilogue{bias, residual, scales};
   Unit* const shared = shared_memory<Unit>();
@@ -69,7 +70,8 @@ implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ fi
   Digits warp{__shfl_sync(~0u, threadIdx.x / 32, 0)};
   const int across = warp.next<TILES_APART / 16>() * 16;
   const int pixel = warp.next<WARP_ROWS * 16 / TILES_APART>() * ROW_TILES * TILES_APART + across;
-  const int column = warp.next<WARP_COLUMNS>() * COLUMN_TILES * 8, group = warp.next<BLOCK_GROUPS>();
+  const int column = warp.next<WARP_COLUMNS>() * COLUMN_TILES * 8;
+  const int group = warp.next<BLOCK_GROUPS>();
 
   int windows[ROW_TILES];
 #pragma unroll
@@ -82,7 +84,8 @@ implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ fi
     return corner_of(first_tile + item / CHUNKS * walkers, first_group, item % CHUNKS * UNITS);
   };
   const auto keep_weights = [&] {
-    load_weights<WORKERS>(shared + WEIGHTS_AT, filter, threadIdx.x, {first_group, first_channel, 0});
+    load_weights<WORKERS>(shared + WEIGHTS_AT, filter, threadIdx.x,
+                          {first_group, first_channel, 0});
   };
   // Copies go first, to be waited for with the first patch. Gathers wait, so they go after it.
   if (!STREAM && COPY_WEIGHTS && threadIdx.x < WORKERS) keep_weights();
@@ -105,12 +108,14 @@ implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ fi
       [&](int item) { Source::fetch(fetched, source, corner(item)); },
       [&](int item, Unit* stage) { Source::deposit(stage, fetched, source, corner(item)); },
       [&](uint32 item, Unit* patch) {
-        const uint32 weights = shared_address(STREAM ? patch : shared + item % CHUNKS * WEIGHT_UNITS) +
-                               16 * (WEIGHTS_AT + weight_row * COLUMN_PITCH);
-        Operands operands{{}, WARPGROUPS ? matrix_start(weights) : weights + lane % 8 * 16 * COLUMN_PITCH,
-                          lane / 16, lane / 8 % 2};
+        const Unit* base = STREAM ? patch : shared + item % CHUNKS * WEIGHT_UNITS;
+        const uint32 weights = shared_address(base) + 16 * (WEIGHTS_AT + weight_row * COLUMN_PITCH);
+        const uint32 own =
+            WARPGROUPS ? matrix_start(weights) : weights + lane % 8 * 16 * COLUMN_PITCH;
+        Operands operands{{}, own, lane / 16, lane / 8 % 2};
 #pragma unroll
-        for (int i = 0; i < ROW_TILES; ++i) operands.pixels[i] = shared_address(patch) + 16 * windows[i];
+        for (int i = 0; i < ROW_TILES; ++i)
+          operands.pixels[i] = shared_address(patch) + 16 * windows[i];
         auto* staged = reinterpret_cast<Staged*>(IN_PLACE ? patch : shared + STAGED_AT);
         const Outlet outlet{staged, opaque(pixel), weight_row, first_group + group,
                             first_channel + column, epilogue};

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from convkernels.algorithms.contract import Algorithm, Offer
-from convkernels.algorithms.implicit_gemm.cost import Demand, estimate_us, library_us
+from convkernels.algorithms.implicit_gemm.cost import Demand, estimate_us, rival_us
 from convkernels.algorithms.implicit_gemm.geometry import MAX_FOLDED, ceil_div, merged_groups
 from convkernels.errors import Unavailable
 from convkernels.floor import floor_us
@@ -90,14 +90,14 @@ class TiledAlgorithm(Algorithm):
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
         if _is_wide(form):
             raise Unavailable("leaves wide dense layers to the libraries")
-        rival_us = library_us(form, target)
-        # Where a library is at the floor already, a quick look for tilings will do.
-        hopeful = rival_us > 1.15 * floor_us(form, target)
+        others_us = rival_us(form, target)
+        # Where others are at the floor already, a quick look for tilings will do.
+        hopeful = others_us > 1.15 * floor_us(form, target)
         ranked = _ranked(self, form, target.model_dump_json(), hopeful)
         for rank, (time_us, knobs) in enumerate(ranked):
             # Each one tried costs a compilation, which a short layer repays less.
             worth = time_us >= _WORTH_US[rank] if rank < len(_WORTH_US) else False
-            close = time_us < min(1.25 * ranked[0][0], rival_us * (0.95 if rank else 1.05))
+            close = time_us < min(1.25 * ranked[0][0], others_us * (0.95 if rank else 1.05))
             yield Offer(Variant.of(self.name, **knobs._asdict()), hopeful and worth and close)
 
     def refine(self, form: Form, target: Target, leader: Variant) -> list[Variant]:
@@ -107,7 +107,7 @@ class TiledAlgorithm(Algorithm):
         return [
             Variant.of(self.name, **knobs._asdict())
             for time_us, knobs in timed[:_REFINEMENTS]
-            if time_us < float("inf")
+            if time_us < float("inf") and self.takes(knobs._asdict())
         ]
 
     def lower(self, program: Program, form: Form, views: Views, variant: Variant) -> None:
@@ -148,10 +148,8 @@ def _ranked(
     times = {knobs: _estimate_us(layer, knobs) for knobs in layer.seeds()}
     visited = set()
     leaders = {layer.kind(knobs): knobs for knobs in sorted(times, key=lambda k: -times[k])}
-    for knobs in (
-        *leaders.values(),
-        *sorted(times, key=times.__getitem__)[1 : max(1, 3 - len(leaders))],
-    ):
+    runners_up = sorted(times, key=times.__getitem__)[1:2] if len(leaders) == 1 else []
+    for knobs in (*leaders.values(), *runners_up):
         while thorough and knobs not in visited and times[knobs] < float("inf"):
             visited.add(knobs)
             around = [knobs, *layer.neighbours(knobs)]
@@ -162,7 +160,8 @@ def _ranked(
     distinct = {times[knobs]: knobs for knobs in sorted(times, reverse=True)}
     feasible = sorted(time for time in distinct if time < float("inf"))
     scores = {distinct[time]: time for time in feasible[: 5 * _OFFERS]}
-    chosen = []
+    scores = {knobs: time for knobs, time in scores.items() if family.takes(knobs._asdict())}
+    chosen: list[tuple[float, Knobs]] = []
     while scores and len(chosen) < _OFFERS:
         best = min(scores, key=scores.__getitem__)
         chosen.append((times[best], best))

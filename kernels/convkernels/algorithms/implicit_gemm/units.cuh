@@ -10,7 +10,11 @@ constexpr int PER_UNIT = 16 / sizeof(Element), PER_WORD = 4 / sizeof(Element);
 // A block has WORKERS threads that multiply, and may have LOADERS more that only fill the stages.
 constexpr int THREADS = WORKERS + LOADERS, MOVERS = LOADERS ? LOADERS : WORKERS;
 INLINE int mover() { return opaque(threadIdx.x) - (THREADS - MOVERS); }
-INLINE void sync_workers() { barrier<1, WORKERS>(); }
+
+INLINE void sync_workers() {
+  if constexpr (WORKERS == 32) __syncwarp();
+  else barrier<1, WORKERS>();
+}
 
 // Takes a mixed-radix number apart, fastest digit first.
 struct Digits {
@@ -44,7 +48,8 @@ template <class Pick> INLINE Unit pack(Pick element) {
   const auto pair = [&](int first) {
     const Held low = element(first), high = element(first + 1);
     const int halves = 0x5410 + 0x22 * low.slot + 0x2200 * high.slot;
-    return __byte_perm(low.word, high.word, PER_WORD == 2 ? halves : 0x40 + low.slot + 0x10 * high.slot);
+    const int bytes = 0x40 + low.slot + 0x10 * high.slot;
+    return __byte_perm(low.word, high.word, PER_WORD == 2 ? halves : bytes);
   };
   Unit unit;
 #pragma unroll
