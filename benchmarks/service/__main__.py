@@ -15,21 +15,25 @@ from benchmarks.service.wire import TOKEN
 from tests.servers import Server, serve
 
 SMALL = 10_000
-NAMES = ("cached", "export", "growth", "batch", "tune", "run")
+NAMES = ("cached", "freshness", "export", "growth", "batch", "tune", "run")
 
 
 def rows(names: list[str], large: int, stack: ExitStack) -> Iterator[cases.Row]:
     folder = Path(stack.enter_context(TemporaryDirectory()))
     bare_url = stack.enter_context(serve_bare())
 
+    def front_end(database: str) -> Server:
+        return stack.enter_context(serve(folder, "--no-worker", database=database, token=TOKEN))
+
     @cache
     def holding(results: int) -> Server:
         database = str(folder / f"{results}.db")
         fill(database, results)
-        return stack.enter_context(serve(folder, "--no-worker", database=database, token=TOKEN))
+        return front_end(database)
 
     comparisons = {
         "cached": lambda: cases.cached(holding(SMALL), bare_url),
+        "freshness": lambda: cases.freshness(holding(SMALL), front_end(holding(SMALL).database)),
         "export": lambda: cases.export(holding(large), holding(SMALL)),
         "growth": lambda: cases.growth(holding(large), holding(SMALL), (large, SMALL)),
         "batch": lambda: cases.batch(holding(large), large),

@@ -60,6 +60,25 @@ def cached(server: Server, bare_url: str) -> Iterator[Row]:
     yield Row("cached GET /best with a token, over a bare app", figures, ours / bare, at_least=0.8)
 
 
+def freshness(writer: Server, reader: Server) -> Iterator[Row]:
+    """Two front ends on one database. The reader has each answer cached before it is pinned."""
+
+    def delay(number: int) -> float:
+        key = Problem.parse(fields_of(number)).key
+        slowest = reader.get("/results", key=key)["results"][-1]["algorithm"]
+        assert reader.get("/best", key=key)["source"] == "measured"
+        start = time.perf_counter()
+        pin = writer.http.post("/pins", json={"problem": key, "algorithm": slowest}).json()
+        while reader.get("/best", key=key)["source"] != "pinned":
+            time.sleep(0.002)
+        elapsed_s = time.perf_counter() - start
+        writer.http.delete(f"/pins/{pin['id']}").raise_for_status()
+        return elapsed_s
+
+    worst = max(map(delay, range(20)))
+    yield Row("seconds until a pin shows on another front end", "worst of 20", worst, at_most=1)
+
+
 def growth(large: Server, small: Server, sizes: tuple[int, int]) -> Iterator[Row]:
     """`sizes` are the two databases' numbers of results."""
 

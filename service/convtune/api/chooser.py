@@ -22,7 +22,7 @@ from convtune.api.errors import Rejected
 from convtune.schemas import Answer, Wishes
 from convtune.store import Platform, Store, StoredBan, pick_platform
 
-# A guess can take a family's cost model 0.3 s, and one request may ask for thousands.
+# A guess can take tens of milliseconds, and one request may ask for thousands.
 GUESSING_S = 20
 
 Outcome = Answer | Refusal | InvalidProblem | Rejected
