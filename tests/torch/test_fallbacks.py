@@ -44,6 +44,18 @@ def test_a_view_that_is_strided_in_the_example_keeps_its_plan(url, place):
     assert (report.replayed, report.fallbacks) == (2, {})
 
 
+@pytest.mark.parametrize(
+    "change",
+    [{"padding_mode": "circular"}, {"padding": (0, 1)}, {"stride": [1, 2]}, {"dilation": 2}],
+)
+def test_a_layer_that_is_changed_afterwards(cpu_server, change):
+    model, plain, example, report = twins(single, cpu_server.url)
+    for each in (model, plain):
+        vars(each[0]).update(change)
+    assert_same(step(model, example), step(plain, example), 0)
+    assert (report.replayed, report.fallbacks.total()) == (0, 1)
+
+
 def test_a_broadcast_gradient(url, place):
     model, plain, example, report = twins(single, url, place, "last")
     for each in (model, plain):

@@ -120,7 +120,10 @@ def patch_stock(module: nn.Module, router: Router, name: str, kept: Collection[o
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         output = None
         arguments = (self.stride, self.padding, self.dilation, False, 0, self.groups)
-        if is_compiling():
+        if self.padding_mode != "zeros":
+            if not is_compiling():
+                router.counts.fallbacks["padding_mode was changed after accelerate"] += 1
+        elif is_compiling():
             output = _in_graph(input, weight, bias, arguments, name)
         elif kept and type(input) is Tensor and input.shape in kept:
             pass
