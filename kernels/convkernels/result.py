@@ -41,6 +41,6 @@ class Result(Description):
     error: Measure | None = None
     """The largest difference from the float64 reference, over the reference's RMS."""
     baseline: bool = False
-    """This is cuDNN's own first choice."""
+    """This is cuDNN's own first choice, with any epilogue or bias gradient as a second pass."""
     generation: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """Counts the tunings of the form before the one that first measured this variant."""

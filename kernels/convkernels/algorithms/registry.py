@@ -16,6 +16,7 @@ from convkernels.algorithms.rewrites.crop import Crop
 from convkernels.algorithms.rewrites.group_loop import GroupLoop
 from convkernels.algorithms.rewrites.layout import ChannelsFirst, ChannelsLast, FromNchw4
 from convkernels.algorithms.rewrites.merge_groups import MergeGroups
+from convkernels.algorithms.rewrites.mirror import Mirror
 from convkernels.algorithms.rewrites.pad_channels import PadChannels
 from convkernels.algorithms.rewrites.phases import Phases
 from convkernels.algorithms.rewrites.space_to_depth import SpaceToDepth
@@ -31,16 +32,16 @@ def register(family: Algorithm | Rewrite) -> None:
     FAMILIES[family.name] = family
 
 
-register(Depthwise())
 register(DepthwiseBanded())
+register(Depthwise())
+register(PlanarGemm())
+register(Gemm())
 register(ImplicitGemm())
 register(ImplicitGemmFilter())
-register(Gemm())
-register(PlanarGemm())
 register(Cudnn())
+register(Fft())
 register(Im2col())
 register(TapGemm())
-register(Fft())
 register(BlockPixels())
 register(ChannelsFirst())
 register(ChannelsLast())
@@ -48,6 +49,7 @@ register(Crop())
 register(FromNchw4())
 register(GroupLoop())
 register(MergeGroups())
+register(Mirror())
 register(PadChannels())
 register(Phases())
 register(SpaceToDepth())

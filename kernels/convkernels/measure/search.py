@@ -98,7 +98,9 @@ class Search:
     def _enter_all(self, offers: Sequence[Offer]) -> Steps:
         """The naive algorithms are slow, so effort=fast leaves them for `_secure`."""
         variants = [offer.variant for offer in offers]
-        first_choice = next((v for v in variants if needs_device(v) and not v.inner), None)
+        # PyTorch adds a bias in a pass of its own, and cuDNN's fused plans can be far slower.
+        plain = "cudnn" if self._form == self._form.linear() else "unfused cudnn"
+        first_choice = next((variant for variant in variants if _lineage(variant) == plain), None)
         if any(result.baseline for result in self._settled.values()):
             first_choice = None
         for variant in variants:
