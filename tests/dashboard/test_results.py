@@ -50,7 +50,7 @@ def test_the_overview_says_which_families_win(server, visit):
         ["quick", "90", "", "2.00×"],
         ["roomy", "30", "", "32.0×"],
     ]
-    assert drawn(page) == {"quick": [1, 0], "roomy": [0, 1]}
+    assert drawn(page) == {"quick": [1, None], "roomy": [None, 1]}
     follow(page, "roomy")
     expect(rows(page)).to_have_count(30)
     expect(page.get_by_label("winner")).to_have_value("roomy")

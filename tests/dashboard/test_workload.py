@@ -45,7 +45,7 @@ def test_totals_count_repeats_and_compare_only_what_has_a_baseline(staged, visit
     ]
     expect(page.locator(".tile").nth(2)).to_contain_text("on 4 of 5 problems")
     assert [row[1:] for row in cells(page.locator("#layers tbody tr"))] == [
-        ["1", "100 µs quick", "", "50.0 µs quick", "150 µs", "3.00×"],
+        ["1", "100 µs quick", "", "50.0 µs quick", "150 µs", "3.00× for 1 of 2"],
         ["4", "10.0 µs quick", "20.0 µs quick", "70.0 µs quick", "400 µs", "1.50×"],
     ]
     assert ["forward", "140 µs", "380 µs", "2.71×"] in cells(page.locator(".sums tr"))
@@ -53,7 +53,7 @@ def test_totals_count_repeats_and_compare_only_what_has_a_baseline(staged, visit
         "forward": [40, 100],
         "backward_data": [80, None],
         "backward_filter": [280, 50],
-        "cuDNN's first choice": [600, 300],
+        "cuDNN's first choice": [600, None],
     }
 
 

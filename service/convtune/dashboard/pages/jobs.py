@@ -87,7 +87,8 @@ def _chart(charted: Sequence[Layer], ops: Sequence[str]) -> dict[str, object]:
         weights = str(keys.read(layer.first.key)["filter"]).replace("x", TIMES)
         return f"#{layer.number} {layer.first.layer or weights}"
 
-    totals = [layer.total for layer in charted]
+    # A bar for only some of a layer's ops would stand beside ours for all of them.
+    totals = [t if t.compared == t.tuned else Total.of([]) for t in (c.total for c in charted)]
     return {
         "kind": "layers",
         "labels": [label(layer) for layer in charted],

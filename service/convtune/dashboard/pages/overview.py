@@ -109,7 +109,7 @@ def _chart(
         "notes": [ratio(share.gain) if share.gain else "" for share in layer_families.values()],
         "series": [
             {"label": family, "hue": hue(family)}
-            | {"data": [counts.get((layers, family), 0) for layers in layer_families]}
+            | {"data": [counts.get((layers, family)) for layers in layer_families]}
             for family in families
         ],
     }

@@ -78,7 +78,7 @@ function wins(data, frame) {
   const datasets = data.series.map(({ label, hue, data: counts }) => ({
     label,
     counts,
-    data: counts.map((count, row) => count / totals[row]),
+    data: counts.map((count, row) => count && count / totals[row]),
     backgroundColor: colour(hue),
     barThickness: 16,
   }));
