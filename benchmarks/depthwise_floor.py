@@ -5,7 +5,9 @@ only be shorter, and this needs one compile a problem and no service.
 """
 
 from collections import Counter, defaultdict
+from functools import partial
 from itertools import product
+from multiprocessing import get_context
 from statistics import median
 
 from convkernels.algorithms.catalog import guesses, lower
@@ -28,10 +30,16 @@ def depthwise_counts():
     return counts
 
 
+def first_guess(target, form):
+    return next(guesses(form, target))
+
+
 def main():
     device, counts, programs = open_device("cuda"), depthwise_counts(), {}
-    for form in (form for forms in counts.values() for form in forms):
-        guess = next(guesses(form, device.target))
+    every = [form for forms in counts.values() for form in forms]
+    with get_context("spawn").Pool() as pool:  # The cost model takes 70 ms a form.
+        guessed = pool.map(partial(first_guess, device.target), every)
+    for form, guess in zip(every, guessed, strict=True):
         programs[form] = lower(form, guess.algorithm, device.target), guess.attributes
         device.compile_ahead(programs[form][0].kernels)
     for row, forms in counts.items():

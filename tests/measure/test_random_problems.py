@@ -5,24 +5,31 @@ CONVTUNE_RANDOM_PROBLEMS sets how many a GPU gets; pytest-xdist shares them out.
 
 import os
 import random
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from functools import cache
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
 
 from convkernels.algorithms.catalog import describe, lower, menu
 from convkernels.arrays import NUMPY_DTYPES, rounded
-from convkernels.errors import Unavailable
+from convkernels.devices import open_device
+from convkernels.errors import DeviceLost, Unavailable
 from convkernels.form import Form
 from convkernels.measure.memory import Arena
 from convkernels.measure.reference import logical, reference
 from convkernels.measure.trials import random_trial
 from convkernels.measure.verify import Verifier
+from convkernels.variant import Variant
 from tests.problems import random_problem
 
 _ON_GPU = int(os.environ.get("CONVTUNE_RANDOM_PROBLEMS", "40"))
 CASES = [("cpu", seed) for seed in range(100)] + [
     pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(_ON_GPU)
 ]
+opened = cache(open_device)
 
 
 class Exam:
@@ -52,14 +59,16 @@ class Exam:
         return np.allclose(logical(self.form, role, found), self.expected[role], *tolerance)
 
 
-@pytest.mark.parametrize(("kind", "seed"), CASES)
-def test_every_variant_is_right(request, record_property, kind, seed):
-    device = request.getfixturevalue(kind)
-    problem = random_problem(random.Random(seed))
+def examine(kind, seed, fatal, trail):
+    """Returns notes. `trail` gets each variant before it is built; those in `fatal` are left out."""
+    device, problem = opened(kind), random_problem(random.Random(seed))
     form = Form.of(problem)
     exam, verifier = Exam(device, form, seed), Verifier(device, form)
-    verified, dependable = set(), False
+    notes, verified, dependable = [], set(), False
     for variant, _ in menu(form, device.target).offers:
+        if variant in fatal:
+            continue
+        trail.write_text(str(variant))
         try:
             program = lower(form, variant, device.target)
             declared = describe(form, variant, program).attributes
@@ -67,17 +76,49 @@ def test_every_variant_is_right(request, record_property, kind, seed):
         except Unavailable:
             continue
         right, lineage = exam.passes(plan), tuple(link.name for link in variant.chain)
-        record_property("ran", lineage[-1])
+        notes.append(("ran", lineage[-1]))
         if right and lineage in verified:
             continue
         verified.add(lineage)
         verdict = verifier.verify(plan, declared)
         message = f"{problem.key} {variant} {verdict.reason}"
-        # One of cuDNN's plans may be wrong, as long as it is found out. Our own code may not.
         assert right or verdict.status == "wrong", message
         if verdict.status == "wrong" and lineage[-1] == "cudnn":
-            record_property("wrong", message)
+            notes.append(("wrong", message))
         else:
             assert verdict.status == "ok", message
             dependable |= "reproducible" in verdict.attributes and not plan.workspace_bytes
     assert dependable, problem.key
+    return notes
+
+
+@cache
+def examiner():
+    return ProcessPoolExecutor(1, get_context("spawn"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def dismiss_examiner():
+    yield
+    examiner().shutdown()
+    examiner.cache_clear()
+
+
+@pytest.mark.parametrize(("kind", "seed"), CASES)
+def test_every_variant_is_right(tmp_path, record_property, kind, seed):
+    """A plan of cuDNN may be wrong or fatal, as long as it is found out. Our own code may not."""
+    fatal, trail = set(), tmp_path / "variant"
+    while True:
+        try:
+            notes = examiner().submit(examine, kind, seed, fatal, trail).result()
+            break
+        except (BrokenProcessPool, DeviceLost) as fault:
+            examiner().shutdown()
+            examiner.cache_clear()
+            culprit = Variant.parse(trail.read_text())
+            assert culprit.chain[-1].name == "cudnn", f"{culprit}: {fault}"
+            assert culprit not in fatal
+            fatal.add(culprit)
+            record_property("fatal", f"{culprit}: {fault}")
+    for name, value in notes:
+        record_property(name, value)

@@ -142,3 +142,12 @@ def test_run_verifies_an_unmeasured_variant(device, planted, install):
         Tuner(device).run(form, Variant.of("drops_tap"), inputs, verify=True)
     outputs, _ = Tuner(device).run(form, Variant.of([*FAMILIES][-1]), inputs, verify=True)
     assert outputs["y"].max() == 6 * 3 * 3
+
+
+def test_a_first_run_gets_little_time_once_there_is_a_leader(cpu, install):
+    install(cpu, Paced((100, 0, True), (110, 0, True)))
+    limits = {}
+    for candidate, limit_s in Tuner(cpu).tune(FORM):
+        if candidate and candidate.workspace_bytes is not None:
+            limits.setdefault(candidate.algorithm.parameters.get("us", "naive"), limit_s)
+    assert limits[110] < 60 <= min(limits[100], limits["naive"])

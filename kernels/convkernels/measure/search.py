@@ -32,12 +32,13 @@ PRUNED = "effort=fast"
 # effort=fast gives up on a family once its best of this many tries is this far behind the leader.
 _HOPELESS = {1: 4.0, 2: 2.5, 4: 1.6}
 _NEAR_FLOOR = 1.25
-# effort=full does not verify a beaten candidate that is slower than both of these.
+# A beaten candidate that is slower than both of these is not verified.
 _SLUGGISH_US, _SLUGGISH_FACTOR = 50_000, 10
 _SINGLE_RUN_US = 1_000
 _REFINED_LEADERS, _REFINING_ROUNDS = 2, 3
 _MOST_RETRACTIONS = 4
 _SLOWEST_SHARE_OF_PEAK = 1 / 300
+_LOADING_S, _MOST_LEADER_TIMES = 10, 100
 
 
 class Attempt(NamedTuple):
@@ -116,7 +117,7 @@ class Search:
             description = describe(self._form, variant, program)
             plan = self._device.load(program, self._form.views())
             candidate = Candidate(description, plan, baseline)
-            yield Attempt(description, self._limit_s(runs=2))
+            yield Attempt(description, self._first_run_limit_s(description))
             run = self._verifier.runner(plan)
             if target.kind == "cuda" and program.components:
                 run()  # Loads the library's kernels, which can wait for the whole stream.
@@ -164,8 +165,10 @@ class Search:
         # The first has been sampled only. A second one compares the whole of both outputs.
         if len(proven) < 2 or not any(other.beats(candidate) for other in proven):
             return True
-        if self._effort == "fast":
-            return candidate.baseline or candidate.description.algorithm in self._settled
+        if candidate.description.algorithm in self._settled:
+            return True
+        if self._effort == "fast" and not candidate.baseline:
+            return False
         best_us = min(other.time_us for other in proven)
         return candidate.time_us < max(_SLUGGISH_US, _SLUGGISH_FACTOR * best_us)
 
@@ -278,6 +281,14 @@ class Search:
             near_floor = leader_us < _NEAR_FLOOR * floor_us(self._form, self._device.target)
             return near_floor and is_slow_to_build(self._form, variant)
         return False
+
+    def _first_run_limit_s(self, description: Description) -> float:
+        """Some of cuDNN's last resorts run for minutes where the leader takes a millisecond."""
+        limit_s = self._limit_s(runs=2)
+        if not self._racing or "naive" in description.attributes:
+            return limit_s
+        leader_s = min(candidate.time_us for candidate in self._racing) / 1e6
+        return min(limit_s, _LOADING_S + _MOST_LEADER_TIMES * leader_s)
 
     def _limit_s(self, runs: int) -> float:
         target, form = self._device.target, self._form
