@@ -60,7 +60,7 @@ class Exam:
 
 
 def examine(kind, seed, fatal, trail):
-    """Returns notes. `trail` gets each variant before it is built; those in `fatal` are left out."""
+    """Returns notes. `trail` gets each variant before it is built. `fatal` ones are left out."""
     device, problem = opened(kind), random_problem(random.Random(seed))
     form = Form.of(problem)
     exam, verifier = Exam(device, form, seed), Verifier(device, form)
