@@ -191,6 +191,22 @@ def test_compiles(name, seed):
         assert kernel.name.encode() in cubin
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "bf16.nhwc.i5x1x4x3x7.f3x1x1x1x1.s3x2x3",
+        "f16.nhwc.i2x8x17x16.f24x1x2x1.s2x3.d3x1.p1x0.g8",
+        "f32.nhwc.i5x1x11x16.f4x1x1x3.s5x2.d3.p0x2",
+        "bf16.nhwc.i3x8x18x19x16.f24x1x1x5x3.s3x6x5.d2.p1x0x2.g8",
+    ],
+)
+def test_compiles_a_data_gradient_with_a_multiplier_and_a_strided_axis_of_one_tap(shape):
+    form = form_of(f"dgrad.{shape}")
+    kernel = lower(form, offers("depthwise", form)[0].variant, H100).steps[0].kernel
+    cubin, _ = run_nvrtc(kernel, 90)
+    assert kernel.name.encode() in cubin
+
+
 def assert_keeps_its_promises(cuda, form, variant):
     declared = describe(form, variant, lower(form, variant, cuda.target)).attributes
     verdict = check(cuda, form, variant)

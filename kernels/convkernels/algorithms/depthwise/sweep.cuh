@@ -41,6 +41,9 @@ struct Sweep {
   INLINE Sweep(int origin, int chunk) {
     const int start = origin * UP + chunk * UNROLL * DILATION + OFFSET;
     first = floor_div(start, DOWN);
+    // With one tap, `lands` is the same all through a tile's loop, and NVRTC 13.0 can crash if it
+    // sees that.
+    if constexpr (ROLLED && DOWN > 1 && WINDOW == 1) first = opaque(first);
     lands = !ROLLED || first * DOWN == start;
   }
 
