@@ -7,29 +7,16 @@ from convkernels.algorithms.catalog import describe, lower
 from convkernels.algorithms.depthwise.banks import wavefronts
 from convkernels.algorithms.depthwise.sweep import Sweep
 from convkernels.algorithms.registry import FAMILIES
-from convkernels.algorithms.versions import family_versions
 from convkernels.devices.cuda.compiler import run_nvrtc
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form
 from convkernels.measure.verify import check
 from convkernels.problem import Problem
-from convkernels.target import Target
 from tests.algorithms.depthwise_cases import depthwise_form, wild_variant
+from tests.targets import H100
 
 NAMES = ["depthwise", "depthwise_banded"]
 OPS = ["fwd", "dgrad", "wgrad"]
-H100 = Target(
-    kind="cuda",
-    name="H100",
-    sm_count=132,
-    architecture=90,
-    memory_bytes=80 * 2**30,
-    shared_bytes=227 * 1024,
-    bandwidth_gbps=3000,
-    fma_tflops=60,
-    tensor_tflops=800,
-    versions=family_versions("cuda"),
-)
 SMALL_GPU = H100.model_copy(update={"architecture": 86, "sm_count": 28, "shared_bytes": 99 * 1024})
 EXTREME = [
     "bf16.nhwc.i1x255x129x129.f255x1x3x3.d36.p36.g255",

@@ -6,30 +6,17 @@ from pathlib import Path
 import pytest
 
 from convkernels.algorithms.catalog import describe, lower
-from convkernels.algorithms.versions import family_versions
 from convkernels.devices.cuda.compiler import run_nvrtc
 from convkernels.form import Form
 from convkernels.measure.verify import check
 from convkernels.problem import Problem
-from convkernels.target import Target
 from convkernels.variant import Variant
 from convtune.workloads import Defaults, expand
 from tests.problems import random_problem
+from tests.targets import H100
 
 DIRECT = Variant.of("direct")
 TROUBLESOME = Path(__file__).parents[1] / "cases" / "troublesome.json"
-TARGET = Target(
-    kind="cuda",
-    name="H100",
-    sm_count=132,
-    architecture=90,
-    memory_bytes=80 * 2**30,
-    shared_bytes=227 * 1024,
-    bandwidth_gbps=3000,
-    fma_tflops=60,
-    tensor_tflops=800,
-    versions=family_versions("cuda"),
-)
 AWKWARD = [
     # Cropping leaves a tile's first row without terms, but not its later rows.
     "dgrad.f32.nhwc.i1x16x33.f20x4x5.s7.d5.p-1:3.g4.flip",
@@ -51,7 +38,7 @@ def test_takes_every_problem_without_workspace():
     troublesome = expand(json.loads(TROUBLESOME.read_text()), Defaults()).problems
     for problem in [*troublesome, *(random_problem(random.Random(seed)) for seed in range(500))]:
         form = Form.of(problem)
-        description = describe(form, DIRECT, lower(form, DIRECT, TARGET))
+        description = describe(form, DIRECT, lower(form, DIRECT, H100))
         assert description.workspace_bytes == 0, problem.key
         assert description.attributes == {"naive", "reproducible"}, problem.key
 
@@ -60,23 +47,23 @@ def test_takes_every_problem_without_workspace():
 def test_indices_widen_with_the_strides_and_not_only_the_sizes(op):
     form = form_of(f"{op}.f32.nchw.i2x4x9.f4x4x3")
     views = form.views()
-    (near,) = lower(form, DIRECT, TARGET, views).kernels
+    (near,) = lower(form, DIRECT, H100, views).kernels
     views["x"] = replace(views["x"], strides=(2**31, *views["x"].strides[1:]))
-    (far,) = lower(form, DIRECT, TARGET, views).kernels
+    (far,) = lower(form, DIRECT, H100, views).kernels
     assert (near.constants["WIDE"], far.constants["WIDE"]) == (False, True)
 
 
 @pytest.mark.parametrize("op", ["fwd", "dgrad", "wgrad"])
 def test_shapes_share_a_kernel(op):
     shapes = ["i8x64x56x56.f64x64x3x3.p1", "i3x96x9x20x31.f48x48x1x5x2.s2.d3.g2.flip"]
-    first, second = (lower(form_of(f"{op}.bf16.nhwc.{s}"), DIRECT, TARGET).kernels for s in shapes)
+    first, second = (lower(form_of(f"{op}.bf16.nhwc.{s}"), DIRECT, H100).kernels for s in shapes)
     assert first == second
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("key", AWKWARD + GIANT)
 def test_compiles(key, architecture):
-    for kernel in lower(form_of(key), DIRECT, TARGET).kernels:
+    for kernel in lower(form_of(key), DIRECT, H100).kernels:
         cubin, _ = run_nvrtc(kernel, architecture)
         assert kernel.name.encode() in cubin
 

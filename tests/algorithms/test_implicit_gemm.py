@@ -8,31 +8,18 @@ import pytest
 
 from convkernels.algorithms.catalog import describe, lower
 from convkernels.algorithms.implicit_gemm.geometry import Reach
-from convkernels.algorithms.versions import family_versions
 from convkernels.devices.cuda.compiler import run_nvrtc
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form
 from convkernels.measure.verify import check
 from convkernels.problem import Problem
-from convkernels.target import Target
 from convtune.workloads import Defaults, expand
 from tests.algorithms.implicit_gemm_cases import family_of, random_case
 from tests.problems import random_problem
+from tests.targets import H100
 
 TROUBLESOME = Path(__file__).parents[1] / "cases" / "troublesome.json"
-HOPPER = Target(
-    kind="cuda",
-    name="H100",
-    sm_count=132,
-    architecture=90,
-    memory_bytes=80 * 2**30,
-    shared_bytes=227 * 1024,
-    bandwidth_gbps=3000,
-    fma_tflops=60,
-    tensor_tflops=800,
-    versions=family_versions("cuda"),
-)
-AMPERE = HOPPER.model_copy(update={"architecture": 80, "sm_count": 108, "shared_bytes": 99 * 1024})
+AMPERE = H100.model_copy(update={"architecture": 80, "sm_count": 108, "shared_bytes": 99 * 1024})
 OPS = ("fwd", "dgrad", "wgrad")
 # Large enough that blocks walk over several tiles, and no size fits a tile.
 AWKWARD = [
@@ -52,7 +39,7 @@ def form_of(key):
     return Form.of(Problem.from_key(key))
 
 
-def offers(form, target=HOPPER):
+def offers(form, target=H100):
     family = family_of(form)
     family.check(form, target)
     return list(family.offers(form, target))
@@ -85,7 +72,7 @@ def test_a_reach_has_exactly_the_terms_of_its_axis(backward):
         assert found == terms, axis
 
 
-@pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=["hopper", "ampere"])
+@pytest.mark.parametrize("target", [H100, AMPERE], ids=["hopper", "ampere"])
 def test_every_offer_and_refinement_lowers(target):
     troublesome = expand(json.loads(TROUBLESOME.read_text()), Defaults(compute="tf32")).problems
     drawn = [random_problem(random.Random(seed), dtype="bfloat16") for seed in range(100)]
@@ -139,7 +126,7 @@ def test_hoppers_instructions_are_refused_elsewhere(op):
     form = form_of(f"{op}.bf16.nhwc.i8x64x16x56x56.f64x64x3x3x3.p1")
     variant = next(offer.variant for offer in offers(form) if offer.variant["warpgroups"])
     with pytest.raises(Unavailable, match="Hopper"):
-        lower(form, variant, HOPPER.model_copy(update={"architecture": 100}))
+        lower(form, variant, H100.model_copy(update={"architecture": 100}))
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -147,7 +134,7 @@ def test_a_tile_never_takes_a_row_of_samples_twice(op):
     form = form_of(f"{op}.bf16.nchw.i5x24x20.f24x24x1")
     variant = offers(form)[0].variant
     with pytest.raises(Unavailable, match="one row"):
-        lower(form, variant.of(variant.name, **variant.parameters | {"tile_n": 2}), HOPPER)
+        lower(form, variant.of(variant.name, **variant.parameters | {"tile_n": 2}), H100)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -155,9 +142,9 @@ def test_a_tile_never_takes_a_row_of_samples_twice(op):
 def test_offsets_widen_with_the_batch_stride(op, role):
     form = form_of(f"{op}.bf16.nhwc.i3x24x14x14.f24x24x3x3.p1")
     variant, views = offers(form)[0].variant, form.views()
-    assert not own_kernel(lower(form, variant, HOPPER, views)).constants["WIDE"]
+    assert not own_kernel(lower(form, variant, H100, views)).constants["WIDE"]
     views[role] = replace(views[role], strides=(2**30, *views[role].strides[1:]))
-    assert own_kernel(lower(form, variant, HOPPER, views)).constants["WIDE"]
+    assert own_kernel(lower(form, variant, H100, views)).constants["WIDE"]
 
 
 @pytest.mark.parametrize(
@@ -175,7 +162,7 @@ def test_declares_where_it_multiplies_by_padding(shape, spreads):
         assert ("spreads_nonfinite" in declared) == spreads
 
 
-@pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=["hopper", "ampere"])
+@pytest.mark.parametrize("target", [H100, AMPERE], ids=["hopper", "ampere"])
 @pytest.mark.parametrize("seed", range(8))
 def test_compiles(target, seed):
     _, form, variant = random_case(seed, target)
@@ -186,7 +173,7 @@ def test_compiles(target, seed):
 @pytest.mark.parametrize("op", ["fwd", "wgrad"])
 def test_rounding_to_tf32_stays_in_registers(op):
     form = form_of(f"{op}.f32.nchw.i64x3x200x200.f48x3x7x7.s2.p3.math-tf32")
-    kernel = own_kernel(lower(form, offers(form)[0].variant, HOPPER))
+    kernel = own_kernel(lower(form, offers(form)[0].variant, H100))
     assert " 0 bytes stack frame" in run_nvrtc(kernel, 90, "--ptxas-options=-v")[1]
 
 
@@ -194,7 +181,7 @@ def test_rounding_to_tf32_stays_in_registers(op):
 def test_registers_that_change_hands_exist(op):
     # A warpgroup that asks for more registers than the block was launched with waits for ever.
     form = form_of(f"{op}.bf16.nhwc.i8x64x16x56x56.f64x64x3x3x3.p1")
-    kernels = (own_kernel(lower(form, offer.variant, HOPPER)) for offer in offers(form))
+    kernels = (own_kernel(lower(form, offer.variant, H100)) for offer in offers(form))
     kernel = next(kernel for kernel in kernels if kernel.constants["WORKER_REGISTERS"])
     _, log = run_nvrtc(kernel, 90, "--ptxas-options=-v")
     workers, loaders = kernel.constants["WORKERS"], kernel.constants["LOADERS"]

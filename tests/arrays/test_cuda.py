@@ -8,30 +8,17 @@ import pytest
 
 from convkernels.algorithms.catalog import lower
 from convkernels.algorithms.registry import FAMILIES
-from convkernels.algorithms.versions import family_versions
 from convkernels.devices.cuda.compiler import run_nvrtc
 from convkernels.errors import Unavailable
 from convkernels.form import Form
 from convkernels.measure.verify import check
 from convkernels.problem import Problem
-from convkernels.target import Target
 from convkernels.variant import Variant
 from convtune.workloads import Defaults, expand
 from tests.arrays.cases import CASES, PLANAR_CASES, applicable
 from tests.arrays.compare import assert_matches, relaid, run_variant
+from tests.targets import H100
 
-H100 = Target(
-    kind="cuda",
-    name="H100",
-    sm_count=132,
-    architecture=90,
-    memory_bytes=80 * 2**30,
-    shared_bytes=227 * 1024,
-    bandwidth_gbps=3000,
-    fma_tflops=60,
-    tensor_tflops=800,
-    versions={**family_versions("cuda"), "cublas": "13", "cufft": "12"},
-)
 ON_GPU = {text.replace("naive", "direct"): fixed for text, fixed in CASES.items()} | PLANAR_CASES
 GEMM = "gemm[kernel=0,pack=0,split=1]"
 # Long enough for several steps, tiles and pieces; rows of 16, 8, 4 and 2 bytes' alignment.

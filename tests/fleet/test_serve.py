@@ -113,3 +113,12 @@ def test_several_workers_share_a_device(tmp_path):
         hold.unlink()
         assert finished(front, held)["status"] == "done"
         assert len({pid for _, pid in cluster.tunings(1, 2)}) == 2
+
+
+def test_a_family_that_crashes_while_listing_costs_only_itself(tmp_path):
+    with serve(tmp_path, plugins="tests.fleet.crashing", worker_device="cpu") as server:
+        server.tune(problem(1))
+        results = server.get("/results", key=key(1))["results"]
+        failed = [r["algorithm"]["name"] for r in results if r["status"] == "failed"]
+        assert failed == ["crashes_when_listed"]
+        assert server.get("/best", key=key(1))["source"] == "measured"

@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 
 from convkernels.algorithms.catalog import describe, lower, menu
+from convkernels.algorithms.registry import FAMILIES
 from convkernels.arrays import NUMPY_DTYPES, rounded
 from convkernels.devices import open_device
-from convkernels.errors import DeviceLost, Unavailable
+from convkernels.errors import DeviceLost, Unavailable, WrongResult
 from convkernels.form import Form
 from convkernels.measure.memory import Arena
 from convkernels.measure.reference import logical, reference
@@ -48,7 +49,10 @@ class Exam:
             self.expected[form.result] = self.expected[form.result].clip(-128, 127)
 
     def passes(self, plan):
-        self.arena.run_guarded(plan, self.trial.scales)
+        try:
+            self.arena.run_guarded(plan, self.trial.scales)
+        except WrongResult:
+            return False
         return all(self._close(role) for role in self.form.outputs)
 
     def _close(self, role):
@@ -59,13 +63,22 @@ class Exam:
         return np.allclose(logical(self.form, role, found), self.expected[role], *tolerance)
 
 
+def offered(form, target, fatal, trail):
+    for name in FAMILIES:
+        if Variant.parse(f"{name}(cudnn)") not in fatal:
+            trail.write_text("our_offers")
+            menu(form, target, on_device=False, only=name)
+            trail.write_text(f"{name}(cudnn)")  # Only cuDNN's heuristics are left to crash.
+            yield from (offer.variant for offer in menu(form, target, only=name).offers)
+
+
 def examine(kind, seed, fatal, trail):
     """Returns notes. `trail` gets each variant before it is built. `fatal` ones are left out."""
     device, problem = opened(kind), random_problem(random.Random(seed))
     form = Form.of(problem)
     exam, verifier = Exam(device, form, seed), Verifier(device, form)
     notes, verified, dependable = [], set(), False
-    for variant, _ in menu(form, device.target).offers:
+    for variant in offered(form, device.target, fatal, trail):
         if variant in fatal:
             continue
         trail.write_text(str(variant))

@@ -151,3 +151,9 @@ def test_a_first_run_gets_little_time_once_there_is_a_leader(cpu, install):
         if candidate and candidate.workspace_bytes is not None:
             limits.setdefault(candidate.algorithm.parameters.get("us", "naive"), limit_s)
     assert limits[110] < 60 <= min(limits[100], limits["naive"])
+
+
+def test_fast_drops_the_offers_that_rank_below_one_that_timed_out(tune):
+    blamed = [Result(algorithm=paced(110, 128), status="timeout")]
+    found = statuses(tune(OFFERS, "fast", blamed, blamed=blamed))
+    assert found == {100: "ok", 120: "skipped", 130: "skipped", 90: "skipped", "naive": "ok"}

@@ -26,14 +26,21 @@ class Menu(NamedTuple):
     """The reason of each family on this kind of device that offers nothing."""
 
 
-def menu(form: Form, target: Target, *, on_device: bool = True, fast: bool = False) -> Menu:
-    """Every variant on offer. Without the device, those that need it are left out.
+def menu(
+    form: Form,
+    target: Target,
+    *,
+    on_device: bool = True,
+    fast: bool = False,
+    only: str | None = None,
+) -> Menu:
+    """Every variant on offer, or those of one family. Without the device, none that needs it.
 
     Asking a library for its offers takes time, so `fast` stops after its promising ones, and
     leaves out the rewrites that are not promising themselves.
     """
     found = Menu([], {})
-    for family in FAMILIES.values():
+    for family in [FAMILIES[only]] if only else FAMILIES.values():
         if target.kind not in family.devices:
             continue
         try:

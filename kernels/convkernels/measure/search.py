@@ -71,16 +71,12 @@ class Search:
 
     def run(self) -> Steps:
         """Fills `rows`. Raises TooLarge and DeviceLost."""
-        yield Attempt(None, self._limit_s(runs=1))
-        target, fast = self._device.target, self._effort == "fast"
-        offers, declined = menu(self._form, target, fast=fast)
-        for name, reason in declined.items():
-            if Variant.of(name) not in self._settled:
-                self._note(Variant.of(name), "unavailable", reason)
+        fast, offers = self._effort == "fast", (yield from self._list())
         missing = [offer for offer in offers if offer.variant not in self._settled]
-        wanted = [offer for offer in missing if offer.promising or not fast]
+        wanted = self._worth_trying(offers) if fast else missing
         if self._settled and not wanted and any(r.status == "ok" for r in self._settled.values()):
             return
+        yield Attempt(None, self._limit_s(runs=1))
         self._compile_ahead([offer.variant for offer in wanted])
         self._verifier = Verifier(self._device, self._form)
         passed = [result for result in self._settled.values() if result.status == "ok"]
@@ -95,6 +91,32 @@ class Search:
         if not any("reproducible" in r.attributes and not r.workspace_bytes for r in passed):
             yield from self._secure(spare)
         self._record(spare)
+
+    def _list(self) -> Generator[Attempt, None, list[Offer]]:
+        """A family at a time, so that a crash in cuDNN's heuristics costs only that family."""
+        target, offers = self._device.target, []
+        for name in FAMILIES:
+            family = Variant.of(name)
+            before = self._settled.get(family)
+            if before and before.status in ("failed", "timeout"):
+                continue
+            yield Attempt(outline(family, target), self._limit_s(runs=0))
+            found = menu(self._form, target, fast=self._effort == "fast", only=name)
+            offers += found.offers
+            if found.declined and not before:
+                self._note(family, "unavailable", found.declined[name])
+        return offers
+
+    def _worth_trying(self, offers: Sequence[Offer]) -> list[Offer]:
+        """Offers come best first, so after one that timed out the rest of its family would too."""
+        wanted, stalled = [], set()
+        for offer in offers:
+            lineage, before = _lineage(offer.variant), self._settled.get(offer.variant)
+            if before and before.status == "timeout":
+                stalled.add(lineage)
+            elif offer.promising and not before and lineage not in stalled:
+                wanted.append(offer)
+        return wanted
 
     def _enter_all(self, offers: Sequence[Offer]) -> Steps:
         """The naive algorithms are slow, so effort=fast leaves them for `_secure`."""
