@@ -157,3 +157,7 @@ def test_fast_drops_the_offers_that_rank_below_one_that_timed_out(tune):
     blamed = [Result(algorithm=paced(110, 128), status="timeout")]
     found = statuses(tune(OFFERS, "fast", blamed, blamed=blamed))
     assert found == {100: "ok", 120: "skipped", 130: "skipped", 90: "skipped", "naive": "ok"}
+
+
+def test_fast_holds_a_lone_variant_against_the_naive_one(tune):
+    assert statuses(tune([(100, 0, True)], "fast")) == {100: "ok", "naive": "ok"}

@@ -220,9 +220,10 @@ class Search:
         return None
 
     def _secure(self, spare: Sequence[Offer]) -> Steps:
-        """Make sure of an answer that is reproducible and needs no workspace."""
+        """Make sure of a second opinion, and of a reproducible answer without workspace."""
         for offer in spare:
-            if any(candidate.verified and candidate.dependable for candidate in self._racing):
+            proven = [candidate for candidate in self._racing if candidate.verified]
+            if len(proven) > 1 and any(candidate.dependable for candidate in proven):
                 return
             if self._is_naive(offer.variant):
                 yield from self._enter(offer.variant)
