@@ -1,9 +1,9 @@
 """NumPy arrays over raw host memory."""
 
 import ctypes
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,13 +12,15 @@ from convkernels.vocabulary import Dtype
 
 Array = NDArray[Any]
 
-NUMPY_DTYPES: dict[Dtype, np.dtype[Any]] = {
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "int8": np.dtype(np.int8),
-    "int32": np.dtype(np.int32),
-}
+
+class _NumpyDtypes(dict[str, np.dtype[Any]]):
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        if name == "bfloat16":
+            import_module("ml_dtypes")  # It teaches NumPy the name, and takes half a second.
+        return self.setdefault(name, np.dtype(name))
+
+
+NUMPY_DTYPES = _NumpyDtypes()
 
 
 def array_at(address: int, view: View) -> Array:
