@@ -1,7 +1,6 @@
 """NumPy arrays over raw host memory."""
 
 import ctypes
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,9 @@ Array = NDArray[Any]
 class _NumpyDtypes(dict[str, np.dtype[Any]]):
     def __missing__(self, name: str) -> np.dtype[Any]:
         if name == "bfloat16":
-            import_module("ml_dtypes")  # It teaches NumPy the name, and takes half a second.
+            import ml_dtypes  # Only now: it takes half a second.
+
+            return self.setdefault(name, np.dtype(ml_dtypes.bfloat16))
         return self.setdefault(name, np.dtype(name))
 
 
