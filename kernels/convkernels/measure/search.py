@@ -31,12 +31,14 @@ PRUNED = "effort=fast"
 
 # effort=fast gives up on a family once its best of this many tries is this far behind the leader.
 _HOPELESS = {1: 4.0, 2: 2.5, 4: 1.6}
+# With the leader this close to the floor, it builds nothing that a library would have to compile.
 _NEAR_FLOOR = 1.25
 # A beaten candidate that is slower than both of these is not verified.
 _SLUGGISH_US, _SLUGGISH_FACTOR = 50_000, 10
 _SINGLE_RUN_US = 1_000
 _REFINED_LEADERS, _REFINING_ROUNDS = 2, 3
 _MOST_RETRACTIONS = 4
+# Time limits: see docs/measuring.md.
 _SLOWEST_SHARE_OF_PEAK = 1 / 300
 _LOADING_S, _MOST_LEADER_TIMES = 10, 100
 
