@@ -3,6 +3,7 @@
 import ctypes
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,17 +12,13 @@ from convkernels.vocabulary import Dtype
 
 Array = NDArray[Any]
 
-
-class _NumpyDtypes(dict[str, np.dtype[Any]]):
-    def __missing__(self, name: str) -> np.dtype[Any]:
-        if name == "bfloat16":
-            import ml_dtypes  # Only now: it takes half a second.
-
-            return self.setdefault(name, np.dtype(ml_dtypes.bfloat16))
-        return self.setdefault(name, np.dtype(name))
-
-
-NUMPY_DTYPES = _NumpyDtypes()
+NUMPY_DTYPES: dict[Dtype, np.dtype[Any]] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "int8": np.dtype(np.int8),
+    "int32": np.dtype(np.int32),
+}
 
 
 def array_at(address: int, view: View) -> Array:

@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike
 from convkernels.arrays import NUMPY_DTYPES, Array, rounded
 from convkernels.errors import InvalidProblem
 from convkernels.problem import Problem
-from convkernels.vocabulary import ITEM_BYTES, SPELLINGS
+from convkernels.vocabulary import SPELLINGS
 
 # safetensors names a dtype as our keys do, in capitals. NumPy's defaults are read too.
-_DTYPES: dict[str, str] = {SPELLINGS[name][0].upper(): name for name in ITEM_BYTES}
-_DTYPES |= {"F64": "float64", "I64": "int64"}
+_DTYPES = {SPELLINGS[name][0].upper(): dtype for name, dtype in NUMPY_DTYPES.items()}
+_DTYPES |= {"F64": np.dtype(np.float64), "I64": np.dtype(np.int64)}
 
 
 def pack(tensors: Mapping[str, Array]) -> bytes:
@@ -30,7 +30,7 @@ def unpack(content: bytes) -> dict[str, Array]:
     for name, tensor in safetensors.deserialize(content):  # type: ignore[no-untyped-call]
         if tensor["dtype"] not in _DTYPES:
             raise InvalidProblem(f"tensors.{name}", f"has the unknown dtype {tensor['dtype']}")
-        flat = np.frombuffer(tensor["data"], NUMPY_DTYPES[_DTYPES[tensor["dtype"]]])
+        flat = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
         tensors[name] = flat.reshape(tensor["shape"])
     return tensors
 
