@@ -127,6 +127,19 @@ def test_one_wrong_element_outside_the_sample_is_found(cpu, install, monkeypatch
     assert statuses == {"tampered": "wrong", "naive": "ok"}
 
 
+def test_each_of_many_faults_outside_the_sample_is_found(cpu, install, monkeypatch):
+    form = form_of(input=[4, 4, 64, 64])
+    sampled = {tuple(place) for place in places.sample(form, "y")}
+    spots = [p for p in ((0, 2, 0, 30, i) for i in range(64)) if p not in sampled][:8]
+    families = [tampered(lambda x, w, y, spot=spot: np.add.at(y, spot, 1)) for spot in spots]
+    for rank, family in enumerate(families):
+        family.name = f"faulty{rank}"
+    install(cpu, *families)
+    monkeypatch.setattr("convkernels.measure.search.fastest_first", list)
+    results = finish(Tuner(cpu).tune(form))
+    assert [r.algorithm.name for r in results if r.status != "wrong"] == ["naive"]
+
+
 def jitter(x, w, y):
     y *= 1 + 2**-20 * np.random.default_rng().standard_normal(y.shape)
 

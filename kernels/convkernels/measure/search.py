@@ -37,7 +37,6 @@ _NEAR_FLOOR = 1.25
 _SLUGGISH_US, _SLUGGISH_FACTOR = 50_000, 10
 _SINGLE_RUN_US = 1_000
 _REFINED_LEADERS, _REFINING_ROUNDS = 2, 3
-_MOST_RETRACTIONS = 4
 # Time limits: see docs/measuring.md.
 _SLOWEST_SHARE_OF_PEAK = 1 / 300
 _LOADING_S, _MOST_LEADER_TIMES = 10, 100
@@ -202,7 +201,7 @@ class Search:
         with self._blaming(description.algorithm):
             alone = self._alone(description)
             verdict = self._verifier.verify(candidate.plan, description.attributes, alone)
-            if retractions < self._verifier.retractions <= _MOST_RETRACTIONS:
+            if retractions < self._verifier.retractions:
                 for other in self._racing:
                     other.error = None
             if verdict.status == "ok":
