@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import signal
 import time
 from contextlib import suppress
@@ -82,6 +83,12 @@ def test_a_problem_that_keeps_killing_workers_fails(cluster):
     assert "2 workers died while tuning it" in failure["reason"]
 
 
+def cache_hits(front):
+    return float(
+        re.search(r"^convtune_cache_hits_total (.+)", front.http.get("/metrics").text, re.M)[1]
+    )
+
+
 def test_a_database_restart(tmp_path, postgres):
     with Cluster(
         tmp_path, postgres.create(), worker_timeout_s=2, max_worker_losses=1000
@@ -92,6 +99,8 @@ def test_a_database_restart(tmp_path, postgres):
         job = submit(front, *range(1, 31))
         wait_for(lambda: cluster.tunings(10))
         answer = front.get("/best", key=key(100))
+        # An answer that was worked out while other results arrived is not kept.
+        wait_for(lambda: front.get("/best", key=key(100)) and cache_hits(front))
         postgres.crash()
         try:
             hold.unlink()
