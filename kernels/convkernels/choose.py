@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from convkernels.errors import Refusal
-from convkernels.result import Description, Result
+from convkernels.result import BROKEN, Description, Result
 from convkernels.variant import Attribute, Variant
 
 Source = Literal["pinned", "measured", "heuristic"]
@@ -61,7 +61,7 @@ def choose(
     the batch asked for, or returns None if it cannot run there.
     """
     current = [result for result in results if result.runs_with(constraints.versions)]
-    broken = {r.algorithm for r in current if r.status in ("wrong", "failed", "timeout")}
+    broken = {r.algorithm for r in current if r.status in BROKEN}
 
     def allowed(candidate: Description) -> bool:
         failed = bool(broken) and candidate.algorithm in broken  # Hashing a variant is slow.

@@ -64,14 +64,26 @@ class Tensor(NamedTuple):
     dtype: Dtype
 
 
-class Problem(BaseModel):
+class Parsed(BaseModel):
+    """A model that callers fill in."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, object]) -> Self:
+        """Validate JSON or text values. Raises InvalidProblem."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise InvalidProblem.of(error) from None
+
+
+class Problem(Parsed):
     """Shapes are in PyTorch's logical order whatever the layout, and describe the forward op.
 
     Validation normalises: every spelling becomes its full name, each per-axis field gets one entry
     an axis, `padding` becomes `[before, after]` pairs, and the dtypes left out are filled in.
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: Annotated[Kind, BeforeValidator(spelled(Kind))] = "convolution"
     op: AnyOp = "forward"
@@ -94,14 +106,6 @@ class Problem(BaseModel):
     bias: Annotated[bool | Literal["full"], BeforeValidator(_read_bias)] = False
     residual: bool = False
     activation: Annotated[Activation, BeforeValidator(spelled(Activation))] = "identity"
-
-    @classmethod
-    def parse(cls, fields: Mapping[str, object]) -> Self:
-        """Validate JSON or text values. Raises InvalidProblem."""
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise InvalidProblem.of(error) from None
 
     @classmethod
     def from_key(cls, key: str) -> Self:

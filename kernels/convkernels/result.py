@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
 from convkernels.variant import Attribute, Variant
 
 Status = Literal["ok", "unavailable", "wrong", "failed", "timeout", "skipped"]
+BROKEN: tuple[Status, ...] = ("wrong", "failed", "timeout")
 Attributes = Annotated[frozenset[Attribute], PlainSerializer(sorted, return_type=list[Attribute])]
 Measure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 

@@ -1,7 +1,7 @@
 """Variant: one way to run a problem, named by data alone."""
 
 import re
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StringConstraints, model_validator
 
@@ -14,7 +14,6 @@ Attribute = Literal[
     "accuracy_depend_on_batch",
     "spreads_nonfinite",
 ]
-ATTRIBUTES: tuple[Attribute, ...] = get_args(Attribute)
 MAX_DEPTH = 6
 
 Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,39}$")]

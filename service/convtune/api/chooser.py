@@ -14,7 +14,7 @@ from convkernels.errors import InvalidProblem, Refusal, RefusalCode, TooLarge, U
 from convkernels.form import Form
 from convkernels.measure.memory import needed_bytes
 from convkernels.problem import Problem
-from convkernels.result import Description, Result
+from convkernels.result import BROKEN, Description, Result
 from convkernels.target import Target
 from convkernels.variant import Variant
 from convkernels.vocabulary import PLAIN_LAYOUTS
@@ -160,7 +160,7 @@ class Chooser:
             detail = f"the guesses before this one took {GUESSING_S} s: ask for it again"
             return Verdict(Rejected(429, "busy", detail), False)
         start = time.monotonic()
-        broken = {r.algorithm for r in own if r.status in _BROKEN and r.runs_with(self.versions)}
+        broken = {r.algorithm for r in own if r.status in BROKEN and r.runs_with(self.versions)}
         try:
             if batch or not tuned:
                 check_fits(case.problem, case.form, self.target)
@@ -234,7 +234,6 @@ class Chooser:
 
 
 _FORMS_AT_ONCE = 50
-_BROKEN = ("wrong", "failed", "timeout")
 _MEASURES = ("time_us", "spread_us", "host_us", "error")
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from convkernels import key as keys
 from convkernels.errors import InvalidProblem
-from convkernels.problem import Problem
+from convkernels.problem import Parsed, Problem
 from convkernels.vocabulary import OPS, AnyCompute, AnyDtype, AnyLayout, Op, WholeNumber, spelled
 
 MAX_LAYERS = 10_000
@@ -28,16 +28,8 @@ def _storable(text: str) -> str:
 Name = Annotated[str, Field(max_length=MAX_NAME_LENGTH), AfterValidator(_storable)]
 
 
-class _Fields(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-    @classmethod
-    def parse(cls, fields: Mapping[str, object]) -> Self:
-        """Validate JSON or text values. Raises InvalidProblem."""
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise InvalidProblem.of(error) from None
+class _Fields(Parsed):
+    model_config = ConfigDict(defer_build=True)
 
 
 class Defaults(_Fields):
