@@ -40,7 +40,7 @@ INLINE void add_tiles(Sums& sums, const Task& task) {
           for (int word = 0; word < WORDS; ++word) {
             y[i][octet][word][0] = transpose_matrix(low.at[word]);
             y[i][octet][word][1] = transpose_matrix(high.at[word]);
-            if constexpr (GRAD_BIAS)
+            if constexpr (SUMS_Y)
               mma<T>(sums.y[word], {ONES, ONES, ONES, ONES}, y[i][octet][word]);
           }
         }
@@ -80,7 +80,7 @@ INLINE void hand_in(const Sums& sums, int, float* to) {
       to[(tap_row * Width::UNROLL * VECTOR + index) * SEAT_PITCH] = total;
     }
   }
-  if constexpr (GRAD_BIAS) {
+  if constexpr (SUMS_Y) {
 #pragma unroll
     for (int v = 0; v < VECTOR; ++v) {
       float total = CHANNELS_LAST ? sums.y[v / 2][v % 2] : sums.y[0][0] + sums.y[0][1];

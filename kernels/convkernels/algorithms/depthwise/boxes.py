@@ -107,6 +107,11 @@ def lay_out(
     return Box(view, tuple(extent), tuple(pitch), run, length * view.item_bytes, aligned, size)
 
 
+def require_vectors(view: View, vector: int) -> None:
+    if widest_access(view) < min(vector, PIECE_BYTES // view.item_bytes):
+        raise Unavailable(f"needs its tensors aligned to {vector} channels")
+
+
 def widest_access(view: View, *steps: int) -> int:
     """The most elements that one aligned access can take, if addresses move by these steps."""
     grain = max(1, min(PIECE_BYTES, view.alignment) // view.item_bytes)

@@ -9,7 +9,7 @@ using Tiled = BOX(T, TILED);
 
 // Sums are counted by a chunk's taps, and after them comes that of y itself: the bias gradient.
 constexpr int CHUNK_TAPS = Height::UNROLL * Width::UNROLL;
-constexpr int SUMS = (CHUNK_TAPS + GRAD_BIAS) * VECTOR;
+constexpr int SUMS = (CHUNK_TAPS + SUMS_Y) * VECTOR;
 
 // One box's work for one seat.
 struct Task {
@@ -30,6 +30,8 @@ struct Task {
     return y_box.element(y, stage + Source::SHARED_BYTES, origin);
   }
 };
+
+#include "bias.cuh"
 
 constexpr uint32 SEAT_PITCH = THREADS / SEAT_THREADS + 1;
 
@@ -78,6 +80,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const Chunk chunk = Chunk::of(first_chunk + seat.group);
   const int first_x = seat.first_channel / Y_PER_GROUP, first_y = seat.first_channel / X_PER_GROUP;
   Sums sums = {};
+  BiasGradient bias(seat.first_channel);
+  grad_bias += seat.split * bias_split_stride;
 
   const auto fetch = [&](uint32 box, char* stage) {
     const Point corner = box_corner(box, first_y);
@@ -88,20 +92,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       seat, fetch, [] {},
       [&](uint32 box, char* stage) {
         const Point corner = box_corner(box, first_y);
-        if (works)
-          add_tiles(sums, {seat, chunk, corner, source_box(corner, first_x), Tiled::inside(corner),
-                           x, y, stage});
+        const Task task{seat, chunk, corner, source_box(corner, first_x), Tiled::inside(corner),
+                        x,    y,     stage};
+        if (works) add_tiles(sums, task);
+        if constexpr (SHARES_BIAS) bias.take_share(task, grad_bias);
       });
 
+  if constexpr (SHARES_BIAS && !FULL_BIAS) bias.write_sums(grad_bias);
   add_up_slots(sums, [&](uint32 group, uint32 lane, uint32 index, float total) {
     const uint32 pair = seat.first_channel + lane * VECTOR + index % VECTOR, tap = index / VECTOR;
     const Chunk owner = Chunk::of(first_chunk + group);
     const uint32 row = owner.row * Height::UNROLL + tap / Width::UNROLL;
     const uint32 column = owner.column * Width::UNROLL + tap % Width::UNROLL;
     if (pair >= CHANNELS || first_chunk + group >= CHUNKS) return;
-    if (GRAD_BIAS && tap == CHUNK_TAPS) {
+    if (SUMS_Y && tap == CHUNK_TAPS) {
       if (first_chunk + group == 0 && pair % X_PER_GROUP == 0)
-        grad_bias[seat.split * bias_split_stride + pair / X_PER_GROUP] = narrow<Bias>(total);
+        grad_bias[pair / X_PER_GROUP] = narrow<Bias>(total);
     } else if (row < Height::WINDOW && column < Width::WINDOW) {
       w[seat.split * w_split_stride + filter_offset(pair, owner.depth, row, column)] =
           narrow<Result>(total);

@@ -3,13 +3,13 @@
 from math import prod
 from pathlib import Path
 
-from convkernels.algorithms.depthwise import banks
+from convkernels.algorithms.depthwise import banks, bias
 from convkernels.algorithms.depthwise.schedule import SPOT_AXES, WARP, Schedule
 from convkernels.errors import Unavailable
 from convkernels.form import Role, Views
 from convkernels.program import Argument, Constant, Kernel, Program
 from convkernels.steps.epilogue import epilogue_arguments, epilogue_constants
-from convkernels.steps.sums import bias_gradient, sum_partials
+from convkernels.steps.sums import sum_partials
 from convkernels.view import View
 
 _SWEEP_FIELDS = [
@@ -58,40 +58,33 @@ class Launcher:
     def filter_gradient(self, views: Views) -> None:
         program, schedule = self.program, self.schedule
         form, tile, splits = schedule.form, schedule.tile, schedule.splits
-        # y is what the kernel takes exactly once, so only its sum can come with the same pass.
-        with_bias = form.bias == "channel" and form.bias_operand == "y"
-        roles: list[Role] = ["w", "grad_bias"] if with_bias else ["w"]
-        targets = {role: views[role].broadcast(0) for role in roles}
+        roles: list[Role] = ["w", "grad_bias"] if form.bias == "channel" else ["w"]
+        targets = {role: views[role].broadcast(0) for role in form.outputs}
         if splits > 1:
-            targets = {
+            targets |= {
                 role: program.scratch("float32", [splits, *views[role].shape]) for role in roles
             }
-        w, bias = targets["w"], targets.get("grad_bias")
-        if bias and bias.shape[1] > 1 and bias.strides[1] != 1:
-            raise Unavailable("needs grad_bias packed")
+        w, grad_bias = targets["w"], targets.get("grad_bias")
 
         room = self.shared_bytes // (4 * (schedule.threads // tile.seat_threads + 1))
-        at_once = min(tile.taps + with_bias * tile.vector, room)
+        at_once = min(tile.taps + bias.sums_y(form) * tile.vector, room)
         spare = schedule.threads // (at_once * schedule.groups * schedule.lanes)
         team = min(WARP, max(1, spare), schedule.parameters.slots)
         constants = self._constants(w.select(0, 0)) | {
             "Result": w.dtype,
-            "Bias": bias.dtype if bias else "float32",
-            "GRAD_BIAS": with_bias,
+            "Bias": grad_bias.dtype if grad_bias else "float32",
             "Y_PER_GROUP": form.y_per_group,
             "GROUPS": schedule.groups,
             "ROUND": at_once,
             "TEAM": 1 << (team.bit_length() - 1),
         }
-        split_strides = w.strides[0], bias.strides[0] if bias else 0
+        constants |= bias.constants(schedule, self.source, self.tiled, views.get("grad_bias"))
+        split_strides = w.strides[0], grad_bias.strides[0] if grad_bias else 0
         self._launch(
-            "gradient", constants, self.source.view, self.tiled.view, w, bias, *split_strides
+            "gradient", constants, self.source.view, self.tiled.view, w, grad_bias, *split_strides
         )
-        if splits > 1:
-            for role, partials in targets.items():
-                sum_partials(program, partials, views[role])
-        if not with_bias:
-            bias_gradient(program, form, views)
+        for role in roles if splits > 1 else ():
+            sum_partials(program, targets[role], views[role])
 
     def _launch(self, job: str, constants: dict[str, Constant], *arguments: Argument) -> None:
         schedule = self.schedule

@@ -3,7 +3,7 @@
 
 #include "register_tile.cuh"
 
-using Sums = float[(Height::UNROLL * Width::UNROLL + GRAD_BIAS) * VECTOR];
+using Sums = float[(Height::UNROLL * Width::UNROLL + SUMS_Y) * VECTOR];
 
 #include "gradient.cuh"
 
@@ -18,7 +18,7 @@ INLINE void add_tile(Sums& sums, const T* x, const T* y, const Point& origin, co
           y + i * Height::SPACING * Tiled::step(HEIGHT) + j * Width::SPACING * Tiled::step(WIDTH),
           Height::holds(origin.at[HEIGHT], i) && Width::holds(origin.at[WIDTH], j),
           tile[i] + j * VECTOR);
-    if constexpr (GRAD_BIAS) {
+    if constexpr (SUMS_Y) {
 #pragma unroll
       for (int k = 0; k < Width::TILE * VECTOR; ++k)
         sums[CHUNK_TAPS * VECTOR + k % VECTOR] += tile[i][k];
@@ -37,7 +37,7 @@ INLINE void add_tile(Sums& sums, const T* x, const T* y, const Point& origin, co
         sum = fmaf(values[v], tile[i][j * VECTOR + v], sum);
       }
     });
-  } else if constexpr (GRAD_BIAS) {
+  } else if constexpr (SUMS_Y) {
 #pragma unroll
     for (int i = 0; i < Height::TILE; ++i) read_row(i);
   }

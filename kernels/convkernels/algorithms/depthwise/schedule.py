@@ -85,8 +85,7 @@ class Schedule:
         if p.channels % p.vector:
             raise Unavailable("needs a block's channels in whole vectors")
         for view in (source, tiled):
-            if boxes.widest_access(view) < min(p.vector, boxes.PIECE_BYTES // view.item_bytes):
-                raise Unavailable(f"needs its tensors aligned to {p.vector} channels")
+            boxes.require_vectors(view, p.vector)
         if p.buffered and form.result == "w":
             raise Unavailable("has no result to buffer")
         if not schedule.fits:
