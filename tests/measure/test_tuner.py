@@ -9,12 +9,15 @@ from convkernels.choose import Constraints, choose
 from convkernels.devices.base import Timing
 from convkernels.errors import TooLarge, Unavailable, WrongResult
 from convkernels.form import Form
+from convkernels.measure.pruning import is_futile
+from convkernels.measure.race import Candidate
 from convkernels.measure.tuner import Tuner, finish
 from convkernels.problem import Problem
-from convkernels.result import Result
+from convkernels.result import Description, Result
 from convkernels.variant import Variant
 
 FORM = Form.of(Problem.parse({"input": [2, 3, 8], "filter": [4, 3, 3]}))
+SLOW = 7  # The workspace that marks a variant as slow to build.
 
 
 class Paced(Algorithm):
@@ -31,6 +34,9 @@ class Paced(Algorithm):
 
     def refine(self, form, target, leader):
         return [paced(leader["us"] - 20, 0)] if leader["us"] > 160 else []
+
+    def is_slow_to_build(self, form, variant):
+        return variant["workspace"] == SLOW
 
     def attributes(self, form, variant):
         return {"reproducible"}
@@ -110,6 +116,26 @@ def test_results_of_other_versions_count_as_missing(tune):
 
 def test_full_climbs_through_neighbours(tune):
     assert {200, 180, 160} < statuses(tune([(200, 0, True)], "full")).keys()
+
+
+def test_fast_takes_one_step_of_the_climb_and_full_the_rest(tune):
+    after_fast = tune([(200, 0, True)], "fast")
+    assert statuses(after_fast) == {200: "ok", 180: "ok", "naive": "skipped"}
+    after_full = tune([(200, 0, True)], "full", after_fast.values())
+    assert statuses(after_full) == {200: "ok", 180: "ok", 160: "ok", "naive": "ok"}
+    assert tune([(200, 0, True)], "full", after_full.values()) == {}
+
+
+@pytest.mark.parametrize(("leader_us", "futile"), [(90, True), (110, False)])
+def test_a_family_that_is_behind_gets_one_slow_build(cpu, install, leader_us, futile):
+    install(cpu, Paced())
+    racing = [
+        Candidate(Description(algorithm=variant), None, timings=[Timing(us, 1)])
+        for variant, us in [(Variant.of("naive"), leader_us), (paced(100, SLOW), 100)]
+    ]
+    assert is_futile(FORM, cpu.target, paced(80, SLOW), racing) == futile
+    assert not is_futile(FORM, cpu.target, paced(80, SLOW), racing[:1])
+    assert not is_futile(FORM, cpu.target, paced(80, 0), racing)
 
 
 def test_fast_gives_up_on_nothing_that_leads(tune):

@@ -105,6 +105,16 @@ def is_slow_to_build(form: Form, variant: Variant) -> bool:
     return family.is_slow_to_build(form, variant)
 
 
+def neighbours(form: Form, variant: Variant, target: Target) -> Iterator[Variant]:
+    """The variant with its innermost link changed a little. Raises Unavailable."""
+    family = FAMILIES[variant.name]
+    if isinstance(family, Rewrite) and variant.inner:
+        inner_form = family.inner_form(form, variant)
+        yield from map(variant.around, neighbours(inner_form, variant.inner, target))
+    else:
+        yield from family.refine(form, target, variant)
+
+
 def guesses(form: Form, target: Target) -> Iterator[Description]:
     """The variants that can be described without the device, best guess first."""
     naive = []

@@ -50,7 +50,7 @@ class Family(ABC):
         return False
 
     def refine(self, form: Form, target: Target, leader: Variant) -> Iterable[Variant]:
-        """Neighbours of a variant that did well, which `effort=full` goes on to try."""
+        """Neighbours of a variant that did well, which the search goes on to try."""
         return []
 
 

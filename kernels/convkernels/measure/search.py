@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from convkernels.algorithms.catalog import (
     describe,
-    is_slow_to_build,
     lower,
     menu,
     needs_device,
+    neighbours,
     outline,
     own_kernels,
 )
@@ -17,8 +17,8 @@ from convkernels.algorithms.contract import Effort, Offer
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.devices.base import Device
 from convkernels.errors import DeviceLost, TooLarge, Unavailable
-from convkernels.floor import floor_us
 from convkernels.form import Form
+from convkernels.measure.pruning import PRUNED, cheap_neighbours, is_futile, lineage, worth_trying
 from convkernels.measure.race import Candidate, contenders, fastest_first, row
 from convkernels.measure.verify import Verifier
 from convkernels.plan import Plan
@@ -26,17 +26,11 @@ from convkernels.program import Program
 from convkernels.result import Description, Result, Status
 from convkernels.variant import Variant
 
-PRUNED = "effort=fast"
-"""Opens the reason of every row that a later `full` has to make good."""
-
-# effort=fast gives up on a family once its best of this many tries is this far behind the leader.
-_HOPELESS = {1: 4.0, 2: 2.5, 4: 1.6}
-# With the leader this close to the floor, it builds nothing that a library would have to compile.
-_NEAR_FLOOR = 1.25
 # A beaten candidate that is slower than both of these is not verified.
 _SLUGGISH_US, _SLUGGISH_FACTOR = 50_000, 10
 _SINGLE_RUN_US = 1_000
-_REFINED_LEADERS, _REFINING_ROUNDS = 2, 3
+# How many of the leaders have their neighbours tried, in each round.
+_CLIMBERS = {"fast": [1], "full": [2, 2, 2]}
 # Time limits: see docs/measuring.md.
 _SLOWEST_SHARE_OF_PEAK = 1 / 300
 _LOADING_S, _MOST_LEADER_TIMES = 10, 100
@@ -70,11 +64,16 @@ class Search:
         self._patience_s = patience_s
         self._racing: list[Candidate] = []
 
-    def run(self) -> Steps:
-        """Fills `rows`. Raises TooLarge and DeviceLost."""
-        fast, offers = self._effort == "fast", (yield from self._list())
+    def run(self, earlier: Sequence[Offer]) -> Steps:
+        """Fills `rows`. Raises TooLarge and DeviceLost.
+
+        `earlier` are the variants of past tunings, whose climbs went beyond the families' lists.
+        """
+        offers = yield from self._list()
+        listed = {offer.variant for offer in offers}
+        offers += [offer for offer in earlier if offer.variant not in listed]
         missing = [offer for offer in offers if offer.variant not in self._settled]
-        wanted = self._worth_trying(offers) if fast else missing
+        wanted = list(worth_trying(offers, self._settled)) if self._effort == "fast" else missing
         if self._settled and not wanted and any(r.status == "ok" for r in self._settled.values()):
             return
         yield Attempt(None, self._limit_s(runs=1))
@@ -85,8 +84,7 @@ class Search:
             incumbent = min(passed, key=lambda result: result.time_us or 0)
             yield from self._enter(incumbent.algorithm, incumbent.baseline)
         yield from self._enter_all(wanted)
-        if not fast:
-            yield from self._refine()
+        yield from self._refine()
         yield from self._decide()
         spare = [offer for offer in missing if not self._tried(offer.variant)]
         if not any("reproducible" in r.attributes and not r.workspace_bytes for r in passed):
@@ -108,27 +106,19 @@ class Search:
                 self._note(family, "unavailable", found.declined[name])
         return offers
 
-    def _worth_trying(self, offers: Sequence[Offer]) -> list[Offer]:
-        """Offers come best first, so after one that timed out the rest of its family would too."""
-        wanted, stalled = [], set()
-        for offer in offers:
-            lineage, before = _lineage(offer.variant), self._settled.get(offer.variant)
-            if before and before.status == "timeout":
-                stalled.add(lineage)
-            elif offer.promising and not before and lineage not in stalled:
-                wanted.append(offer)
-        return wanted
-
     def _enter_all(self, offers: Sequence[Offer]) -> Steps:
         """The naive algorithms are slow, so effort=fast leaves them for `_secure`."""
         variants = [offer.variant for offer in offers]
         # PyTorch adds a bias in a pass of its own, and cuDNN's fused plans can be far slower.
         plain = "cudnn" if self._form == self._form.linear() else "unfused cudnn"
-        first_choice = next((variant for variant in variants if _lineage(variant) == plain), None)
+        first_choice = next((variant for variant in variants if lineage(variant) == plain), None)
         if any(result.baseline for result in self._settled.values()):
             first_choice = None
         for variant in variants:
-            if self._effort == "full" or not (self._is_naive(variant) or self._is_futile(variant)):
+            if self._effort == "full" or not (
+                self._is_naive(variant)
+                or is_futile(self._form, self._device.target, variant, self._racing)
+            ):
                 yield from self._enter(variant, variant == first_choice)
 
     def _enter(self, variant: Variant, baseline: bool = False) -> Steps:
@@ -151,19 +141,17 @@ class Search:
 
     def _refine(self) -> Steps:
         """Climb from each of the leading variants through the neighbours that its family names."""
-        for _ in range(_REFINING_ROUNDS):
+        form, target = self._form, self._device.target
+        for climbers in _CLIMBERS[self._effort]:
             yield Attempt(None, self._limit_s(runs=0))
-            plain = [c.description.algorithm for c in fastest_first(self._racing)]
-            leaders = [variant for variant in plain if not variant.inner][:_REFINED_LEADERS]
-            neighbours = [
-                neighbour
-                for leader in leaders
-                for neighbour in FAMILIES[leader.name].refine(
-                    self._form, self._device.target, leader
-                )
-            ]
-            self._compile_ahead(neighbours)
-            for variant in neighbours:
+            wanted: list[Variant] = []
+            for leader in fastest_first(self._racing)[:climbers]:
+                with suppress(Unavailable):
+                    around = neighbours(form, leader.description.algorithm, target)
+                    fast = self._effort == "fast"
+                    wanted += cheap_neighbours(form, target, leader, around) if fast else around
+            self._compile_ahead(wanted)
+            for variant in wanted:
                 if not self._tried(variant) and variant not in self._settled:
                     yield from self._enter(variant)
 
@@ -287,25 +275,6 @@ class Search:
         except Exception:
             return False
 
-    def _is_futile(self, variant: Variant) -> bool:
-        """Whether its family has fallen far behind, or it is slow to build with little to gain."""
-        if not self._racing:
-            return False
-        leader_us = min(candidate.time_us for candidate in self._racing)
-        kin = [
-            c.time_us
-            for c in self._racing
-            if _lineage(c.description.algorithm) == _lineage(variant)
-        ]
-        if any(
-            len(kin) >= tries and min(kin) > lag * leader_us for tries, lag in _HOPELESS.items()
-        ):
-            return True
-        with suppress(Unavailable):
-            near_floor = leader_us < _NEAR_FLOOR * floor_us(self._form, self._device.target)
-            return near_floor and is_slow_to_build(self._form, variant)
-        return False
-
     def _first_run_limit_s(self, description: Description) -> float:
         """Some of cuDNN's last resorts run for minutes where the leader takes a millisecond."""
         limit_s = self._limit_s(runs=2)
@@ -318,7 +287,3 @@ class Search:
         target, form = self._device.target, self._form
         peak_s = form.flops / target.fma_tflops / 1e12 + form.nbytes / target.bandwidth_gbps / 1e9
         return self._patience_s + runs * peak_s / _SLOWEST_SHARE_OF_PEAK
-
-
-def _lineage(variant: Variant) -> str:
-    return " ".join(link.name for link in variant.chain)

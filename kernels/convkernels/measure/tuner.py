@@ -4,12 +4,13 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 
 from convkernels.algorithms.catalog import lower, menu
-from convkernels.algorithms.contract import Effort
+from convkernels.algorithms.contract import Effort, Offer
 from convkernels.arrays import Array
 from convkernels.devices.base import Device, Timing
 from convkernels.errors import Unavailable, WrongResult
 from convkernels.form import Form, Role
-from convkernels.measure.search import PRUNED, Attempt, Search
+from convkernels.measure.pruning import PRUNED
+from convkernels.measure.search import Attempt, Search
 from convkernels.measure.verify import check
 from convkernels.plan import UNSCALED
 from convkernels.program import Program, Scales
@@ -62,8 +63,11 @@ class Tuner:
         settled = [*([] if force else _settled(current, effort)), *blamed]
         programs = self._prefetched.pop((form, effort), {})
         search = Search(self.device, form, effort, settled, programs, self._patience_s)
+        earlier = [
+            Offer(r.algorithm, r.status == "ok") for r in current if r.status in ("ok", "skipped")
+        ]
         try:
-            yield from search.run()
+            yield from search.run(earlier)
             rows = search.rows
         finally:
             del search
