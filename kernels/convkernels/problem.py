@@ -35,7 +35,8 @@ def _read_padding(value: object) -> Any:
     if isinstance(value, str) and value.strip().lower() in ("same", "valid"):
         return "same" if value.strip().lower() == "same" else ((0, 0),)
     if isinstance(value, str) and sum(map(value.count, "[(")) > 1:
-        value = json.loads(value[:200].translate(str.maketrans("()", "[]")))
+        listed = json.loads(f"[{value[:200]}]".translate(str.maketrans("()", "[]")))
+        value = listed[0] if len(listed) == 1 else listed
     pairs = []
     for item in items(value):
         sides = item.split(":") if isinstance(item, str) else items(item)
@@ -217,21 +218,21 @@ class Problem(Parsed):
             raise InvalidProblem("layout", "NCHW4 needs each group's channels to divide by 4")
 
     def _channel_mismatch(self, wanted: int) -> InvalidProblem:
-        order = "is in channels-last (NHWC) order; whatever the layout, write it as"
+        source = "filter[0]" if self.transposed else "filter[1] * groups"
+        cause = f"takes {wanted} channels ({source}), but input has {self.input[1]}"
         if self.input[-1] in (wanted, self.filter[-1] * self.groups):
-            logical = [self.input[0], self.input[-1], *self.input[1:-1]]
-            return InvalidProblem("input", f"{list(self.input)} {order} [N, C, ...]: {logical}")
-        if self.input[1] == self.filter[-1] * self.groups and self.filter[1] == self.filter[-2]:
-            logical = [self.filter[0], self.filter[-1], *self.filter[1:-1]]
-            return InvalidProblem("filter", f"{list(self.filter)} {order} [K, C, ...]: {logical}")
-        if self.input[1] % self.groups:
+            field, shape = "input", self.input
+        elif self.input[1] == self.filter[-1] * self.groups and self.filter[1] == self.filter[-2]:
+            field, shape = "filter", self.filter
+        elif self.input[1] % self.groups:
             return InvalidProblem(
                 "groups", f"{self.groups} does not divide {self.input[1]} channels"
             )
-        source = "filter[0]" if self.transposed else "filter[1] * groups"
-        return InvalidProblem(
-            "filter", f"takes {wanted} channels ({source}), but input has {self.input[1]}"
-        )
+        else:
+            return InvalidProblem("filter", cause)
+        logical = [shape[0], shape[-1], *shape[1:-1]]
+        hint = f"If {list(shape)} is in channels-last (NHWC) order, write it as {logical}"
+        return InvalidProblem(field, f"the filter {cause}. {hint}, whatever the layout")
 
     def _settle_axes(self) -> None:
         for field in ("stride", "dilation", "output_padding", "padding"):

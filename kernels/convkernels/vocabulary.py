@@ -18,6 +18,7 @@ OPS: tuple[Op, ...] = get_args(Op)
 FLOATS: tuple[Dtype, ...] = ("float32", "float16", "bfloat16")
 PLAIN_LAYOUTS: tuple[Layout, ...] = ("channels_first", "channels_last")
 ITEM_BYTES: dict[Dtype, int] = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "int32": 4}
+_MOST_ITEMS = 8
 
 # The first spelling of each word is the one that keys use.
 SPELLINGS: dict[str, tuple[str, ...]] = {
@@ -75,8 +76,11 @@ def items(value: object) -> list[Any]:
     """The items of a list, of a lone number, or of text such as `64x3x7x7` or `(1, 2)`."""
     if isinstance(value, str):
         text = value.strip().removeprefix("torch.Size").strip("[]() ").removesuffix(",")
-        return re.split(r"\s*[,;xX\u00d7]\s*|\s+", text) if text else []
-    return list(value) if isinstance(value, list | tuple) else [value]
+        value = re.split(r"\s*[,;xX\u00d7]\s*|\s+", text, maxsplit=_MOST_ITEMS) if text else []
+    listed = list(value) if isinstance(value, list | tuple) else [value]
+    if len(listed) > _MOST_ITEMS:
+        raise ValueError("has too many entries: give one for each axis")
+    return listed
 
 
 WholeNumber = Annotated[int, BeforeValidator(whole_number)]

@@ -35,6 +35,8 @@ def test_usual_spellings_give_one_key():
         ({"padding": [1, 2]}, ((1, 1), (2, 2)), (56, 58)),
         ({"padding": [[1, 2], [0, -3]]}, ((1, 2), (0, -3)), (57, 51)),
         ({"padding": "1,0:2"}, ((1, 1), (0, 2)), (56, 56)),
+        ({"padding": "(1, 2), (0, -3)"}, ((1, 2), (0, -3)), (57, 51)),
+        ({"padding": "[[1, 2], [0, -3]]"}, ((1, 2), (0, -3)), (57, 51)),
         ({"padding": "same", "stride": 2}, ((0, 1), (0, 1)), (28, 28)),
         ({"padding": "valid", "dilation": [2, 3]}, ((0, 0), (0, 0)), (52, 50)),
         (
@@ -54,6 +56,9 @@ def test_padding_and_output(fields, pads, output):
         ({"filter": [128, 64, 57, 3]}, "filter", "more than the padded input"),
         ({"filter": [128, 32, 3, 3]}, "filter", "input has 64"),
         ({"input": [8, 56, 56, 64]}, "input", "NHWC"),
+        ({"filter": [128, 56, 3, 3]}, "input", "takes 56 channels (filter[1] * groups), but"),
+        ({"input": [0] * 10**6}, "input", "too many entries"),
+        ({"stride": "1x" * 10**6}, "stride", "too many entries"),
         ({"input": [0, 64, 56, 56]}, "input", "greater than or equal to 1"),
         ({"input": [8, 64, -1, 56]}, "input", "greater than or equal to 1"),
         ({"input": [8, 64, 5.5, 56]}, "input", "whole number"),
