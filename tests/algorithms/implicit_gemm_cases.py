@@ -22,15 +22,16 @@ KNOBS = {
     "depth": (1, 2, 3),
     "weights": (0, 0, 1, 2, 3),
     "fold": (0, 1),
-    "loaders": (0, 0, 4),
+    "loaders": (0, 4),
     "warpgroups": (0, 1, 1),
     "slide": (0,),
+    "relief": (0, 1),
     "teams": (1, 2, 3),
     "octets": (1, 2, 3, 4),
     "rows": (1, 2, 3),
     "blocks": (0, 1, 2),
 }
-SLIDING = {"slide": (1,), "tile_w": (16, 32), "tile_h": (2, 3, 4)}
+SLIDING = {"slide": (1,), "tile_w": (8, 16, 24, 32), "tile_h": (2, 3, 4)}
 
 
 def family_of(form):
@@ -51,7 +52,7 @@ def random_case(seed, target):
             continue
         form = Form.of(problem)
         family = family_of(form)
-        slides = form.result != "w" and rng.random() < 0.5
+        slides = rng.random() < 0.5
         for attempt in range(80):
             choices = KNOBS | SLIDING if slides and attempt < 40 else KNOBS
             knobs = {name: rng.choice(choices[name]) for name in family.parameters}

@@ -69,6 +69,8 @@ class Work(NamedTuple):
     writes: float = 0
     """Requests to L2."""
     written_bytes: float = 0
+    relieved_bytes: float = 0
+    """Written by the workers, and by the loaders."""
     ragged: float = 0
     """Sectors that are written only in part."""
     items: float = 0
@@ -195,6 +197,7 @@ def _cycles(plan: Schedule, work: Work, rates: Rates) -> float:
     exposed = 1 if plan.depth == 1 else rates.exposed_2 if plan.depth == 2 else rates.exposed_3
     loading = loads * max(rates.alone / (plan.loaders or plan.workers), rates.instruction)
     loading += rates.trip * (work.trips + exposed * work.items)
+    loading += work.relieved_bytes * rates.drain_byte
     alone = _longest(rates.overlap, working, loading) if plan.loaders else working + loading
     return _longest(rates.overlap, plan.resident * busy, alone + work.barriers * rates.barrier)
 

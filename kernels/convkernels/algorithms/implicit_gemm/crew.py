@@ -1,7 +1,8 @@
 """A block's threads, their registers and the stages between them, as pipeline.cuh runs them."""
 
-from convkernels.algorithms.implicit_gemm.cost import Schedule
+from convkernels.algorithms.implicit_gemm.cost import Schedule, Work
 from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, ceil_div
+from convkernels.algorithms.implicit_gemm.layer import Knobs
 from convkernels.errors import Unavailable
 from convkernels.program import Constant
 from convkernels.target import Target
@@ -18,16 +19,19 @@ def sum_registers(columns: int, warpgroups: bool) -> int:
 
 class Crew:
     def __init__(
-        self, target: Target, workers: int, loaders: int, depth: int, copies: bool, warpgroups: bool
+        self, target: Target, workers: int, knobs: Knobs, copies: bool, relief: bool = False
     ) -> None:
-        """`workers` and `loaders` count warps. `copies`: whether anything arrives by cp.async."""
-        self.target, self.warpgroups = target, warpgroups
+        """`workers` counts warps. `copies`: whether anything arrives by cp.async."""
+        self.target, self.warpgroups, self.relief = target, bool(knobs.warpgroups), relief
+        loaders, depth = knobs.loaders, knobs.depth
         self.workers, self.loaders = 32 * workers, 32 * loaders
         self.threads, self.movers = self.workers + self.loaders, self.loaders or self.workers
         if self.threads > 1024:
             raise Unavailable("the block is larger than CUDA allows")
         if loaders and depth == 1:
             raise Unavailable("loaders need a stage of their own to fill")
+        if relief and not loaders:
+            raise Unavailable("has no loaders to store the results")
         # Registers hold only one item ahead.
         self.depth = depth if copies else min(depth, 2)
         self.stages = self.depth if copies or loaders else 1
@@ -60,9 +64,12 @@ class Crew:
         rounds = ceil_div(tiles, max(1, self.target.sm_count * fill // teams))
         walkers = ceil_div(tiles, rounds)
         resident = min(resident, ceil_div(teams * walkers, self.target.sm_count))
-        return Schedule(
-            teams, tiles, walkers, resident, self.workers // 32, self.loaders // 32, self.depth
-        )
+        warps = self.workers // 32, self.loaders // 32
+        return Schedule(teams, tiles, walkers, resident, *warps, self.depth)
+
+    def work(self) -> Work:
+        """Of going round the loop once."""
+        return Work(instructions=self.workers * 30 / 32, items=1, barriers=1 + (self.stages == 1))
 
     def constants(self, schedule: Schedule) -> dict[str, Constant]:
         return {
@@ -72,6 +79,7 @@ class Crew:
             "LOADER_REGISTERS": self._shares[1],
             "RESIDENT_BLOCKS": schedule.resident,
             "WARPGROUPS": self.warpgroups,
+            "RELIEF": self.relief,
             "STAGES": self.stages,
             "AHEAD": self.depth > 1,
         }

@@ -1,203 +1,235 @@
 """The filter gradient: how filter.cu is laid out for a layer."""
 
+import struct
+from dataclasses import dataclass
 from math import gcd, prod
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from convkernels.algorithms.implicit_gemm.cost import Demand, Work
 from convkernels.algorithms.implicit_gemm.crew import Crew, sum_registers
-from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div, has_warpgroups
+from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, ceil_div
+from convkernels.algorithms.implicit_gemm.layer import Knobs, knob
 from convkernels.algorithms.implicit_gemm.patch import Patch
 from convkernels.errors import Unavailable
 from convkernels.program import Constant, Kernel, Program
-from convkernels.steps.sums import bias_gradient, sum_partials
+from convkernels.steps.sums import bias_gradient
 from convkernels.view import View
 
 if TYPE_CHECKING:
     from convkernels.algorithms.implicit_gemm.filter_family import FilterLayer
 
 _FRAGMENT_UNITS, _SWIZZLE_UNITS = 32, 64
+# The most column tiles of one instruction of a warpgroup.
+_WIDEST = 16
+# Of walkers.cu: a thread's loads, and a block's threads.
+_IN_FLIGHT, _MAX_THREADS = 8, 512
 
 
-class FilterKnobs(NamedTuple):
-    tile_n: int
-    tile_d: int
-    tile_h: int
-    tile_w: int
-    teams: int
+@dataclass(frozen=True, order=True)
+class FilterKnobs(Knobs):
+    teams: int = knob(1, 16)
     """Sets of warps that share out a tile's pixels."""
-    octets: int
+    octets: int = knob(1, 32)
     """A block's channels of x in each group, in eights."""
-    warp_rows: int
-    rows: int
+    rows: int = knob(1, 8)
     """A warp's (tap, x channel) pairs, in sixteens."""
-    warp_columns: int
-    columns: int
-    """A warp's channels of y, in eights."""
-    groups: int
-    depth: int
-    """How many tiles are in flight or in use."""
-    blocks: int
+    blocks: int = knob(0, 8)
     """At most so many for each SM: each writes partial sums. With 0 the pixels are not split."""
-    fold: int
-    loaders: int
-    """Further warps that only load."""
-    warpgroups: int
 
     @property
-    def tile(self) -> Tile:
-        return self.tile_n, self.tile_d, self.tile_h, self.tile_w
+    def team(self) -> int:
+        """Its warps."""
+        return self.groups * self.warp_rows * self.warp_columns
 
 
 class FilterTiling:
     def __init__(self, layer: "FilterLayer", knobs: FilterKnobs) -> None:
+        layer.check(knobs)
         self.layer, self.knobs = layer, knobs
-        self.image = image = layer.image(knobs.fold)
-        self.warps = knobs.teams * knobs.groups * knobs.warp_rows * knobs.warp_columns
-        self.pixels = prod(knobs.tile)
-        self.columns = 8 * knobs.warp_columns * knobs.columns
-        chunks = ceil_div(image.channels * image.fold, 8 * knobs.octets)
-        if knobs.groups > image.groups:
-            raise Unavailable("the block is larger than the layer")
-        if knobs.warpgroups and (
-            knobs.warp_rows % 4 or not has_warpgroups(layer.form, layer.target)
-        ):
-            raise Unavailable("needs Hopper, 16-bit floats and whole warpgroups")
-        if (
-            self.pixels % (16 * knobs.teams if knobs.warpgroups else 16)
-            or self.pixels < 16 * knobs.teams
-        ):
+        image, features = layer.images(knobs.fold, knobs.slide)
+        self.image, self.warps, self.stack = image, knobs.teams * knobs.team, features.taps
+        pixels, warpgroups = prod(knobs.tile), bool(knobs.warpgroups)
+        if pixels % (16 * knobs.teams if warpgroups else 16) or pixels < 16 * knobs.teams:
             raise Unavailable("sums pixels sixteen at a time")
-        if image.fold > 1 and chunks > 1:
-            raise Unavailable("a folded window is taken at once")
-        warpgroups, each = bool(knobs.warpgroups), 8 // image.per_unit
-        panel = gcd(knobs.columns, 8) if warpgroups else 0
-        self.x = Patch(image, knobs.tile, knobs.groups, knobs.octets * each)
-        self.y = Patch(layer.features, knobs.tile, knobs.groups, self.columns // 8 * each, panel)
-        copies = bool(self.x.copy_bytes or self.y.copy_bytes)
-        self.crew = crew = Crew(
-            layer.target, self.warps, knobs.loaders, knobs.depth, copies, warpgroups
+        if not layer.takes_tile(knobs, knobs.tile):
+            raise Unavailable("the tile's rows do not start where a warpgroup can read")
+        block_octets = 2 * knobs.warp_rows * knobs.rows
+        self.blocks = (
+            ceil_div(image.taps * knobs.octets, block_octets),
+            ceil_div(image.channels * image.fold, 8 * knobs.octets),
+            ceil_div(layer.channels, knobs.block_columns),
+            ceil_div(layer.groups, knobs.groups),
         )
-        self.fused_bias = layer.fused_bias and not warpgroups
+        """How many share out the taps, x's channels, y's channels and the groups."""
+        if image.fold > 1 and self.blocks[1] > 1:
+            raise Unavailable("a folded window is taken at once")
+        each, panel = 8 // image.per_unit, gcd(knobs.columns, 8) if warpgroups else 0
+        self.x = Patch(image, knobs.tile, knobs.groups, knobs.octets * each)
+        self.y = Patch(features, knobs.tile, knobs.groups, knobs.block_columns // 8 * each, panel)
+        copies = bool(self.x.copy_bytes or self.y.copy_bytes)
+        self.crew = crew = Crew(layer.target, self.warps, knobs, copies)
         for patch in (self.x, self.y):
             patch.hold(crew.movers, crew.in_flight if copies else crew.in_flight * 2 // 3)
+        spare = image.taps * knobs.octets % block_octets
+        self.bias_place = self._covering_place() if layer.fused_bias and spare else -1
+        self.spanned = self.stack if warpgroups and self._stack_is_even() else 1
+
+        self.fragments = knobs.rows * self.stack * knobs.columns
+        self.steps = ceil_div(pixels, 16 * knobs.teams)
+        self.batch, self.unrolled = 1, min(self.steps, 4 if self.fragments <= 16 else 2)
+        if warpgroups:
+            self.unrolled = max(n for n in range(1, 9) if self.steps % n == 0)
+            most = max(1, min(4 // knobs.rows, 48 // self.fragments + (self.stack == 1) * 3))
+            self.batch = max(n for n in range(1, most + 1) if self.unrolled % n == 0)
+        self._allot_shared_memory()
+
+        sums = knobs.rows * self.stack // self.spanned
+        sums *= sum_registers(knobs.columns * self.spanned, warpgroups)
+        operands = knobs.rows * (4 + each if knobs.slide else each) + 4 * knobs.columns + 8
+        if warpgroups:
+            operands = (8 * self.batch + 1) * knobs.rows
+        held = self.x.registers + self.y.registers
+        resident = crew.most_resident(sums + operands, held, True, self.shared_units)
+        tiles = prod(image.tile_counts(knobs.tile))
+        fill = min(knobs.blocks, resident)
+        self.schedule = crew.schedule(prod(self.blocks), tiles, resident, fill)
+
+    def _covering_place(self) -> int:
+        """A place in the stack that sees each of y's rows as the tiles walk over x's, or -1."""
+        reach, rows = self.y.image.reaches[1], self.layer.axes[1].y
+        firsts = [reach.origin + offset for offset in sorted(reach.offsets)]
+        return next((i for i, n in enumerate(firsts) if rows - reach.positions <= n <= 0), -1)
+
+    def _stack_is_even(self) -> bool:
+        """Whether all of a stack's columns lie evenly apart, so that one descriptor spans them."""
+        y, columns = self.y, self.knobs.columns
+        if self.stack * columns > _WIDEST:
+            return False
+        if y.line_pitch:
+            alone = y.groups * y.units == columns
+            return alone and self.layer.axes[1].dilation * y.row == 8 * y.panel
+        return y.panel == columns
+
+    def _allot_shared_memory(self) -> None:
+        """The stages, whose place the teams' sums take in the end. All in units."""
         grain = _SWIZZLE_UNITS if self.y.panel > 1 else 8
         self.features_at = ceil_div(self.x.size, grain) * grain
         self.stage_units = self.features_at + ceil_div(self.y.size, grain) * grain
-        self.steps = ceil_div(self.pixels, 16 * knobs.teams)
-        self.batch, self.unrolled = 1, min(self.steps, 4 if knobs.rows * knobs.columns <= 16 else 2)
-        if warpgroups:
-            self.unrolled = max(n for n in range(1, 9) if self.steps % n == 0)
-            self.batch = max(
-                n
-                for n in (1, 2, 3, 4)
-                if self.unrolled % n == 0 and (n == 1 or n * knobs.rows <= 4)
-            )
-        row_units = self.warps * knobs.columns * _FRAGMENT_UNITS if knobs.teams > 1 else 1
-        self.shared_units = max(self.crew.stages * self.stage_units, row_units)
-        self.round = min(knobs.rows + 1, self.shared_units // row_units)
+        exchanged = self.warps * _FRAGMENT_UNITS if self.knobs.teams > 1 else 1
+        least = exchanged * min(self.fragments, 8)
+        self.shared_units = max(self.crew.stages * self.stage_units, least)
+        self.round = min(self.fragments, self.shared_units // exchanged)
         self.shared_units += _SWIZZLE_UNITS * (self.y.panel > 1)
 
-        sums = (knobs.rows + self.fused_bias) * sum_registers(knobs.columns, warpgroups)
-        operands = (
-            (8 * self.batch + 1) * knobs.rows
-            if warpgroups
-            else knobs.rows * each + 4 * knobs.columns + 8
-        )
-        held = self.x.registers + self.y.registers
-        resident = crew.most_resident(sums + operands, held, True, self.shared_units)
-        teams = ceil_div(image.taps * knobs.octets, 2 * knobs.warp_rows * knobs.rows) * chunks
-        teams *= ceil_div(layer.features.channels, self.columns)
-        teams *= ceil_div(image.groups, knobs.groups)
-        tiles = prod(image.tile_counts(knobs.tile))
-        self.schedule = crew.schedule(teams, tiles, resident, min(knobs.blocks, resident))
-
     def demand(self) -> Demand:
-        knobs, walkers = self.knobs, self.schedule.walkers
+        knobs, plan = self.knobs, self.schedule
         steps = self.steps * self.warps * 8 / self.image.per_unit
-        tiles = steps * knobs.rows * knobs.columns
+        tiles = steps * self.fragments
         rows = steps * 4 * knobs.rows * self.x.conflicts
         if knobs.warpgroups:
             sums = Work(
-                group_mmas=tiles * max(1, 5 / knobs.columns),
+                group_mmas=tiles * max(1, 5 / knobs.columns / self.spanned),
                 batches=self.steps / self.batch + self.steps / self.unrolled,
                 pipe=rows + tiles / 2,
-                instructions=rows + 10 * steps,
+                instructions=rows + (8 + 2 * self.stack / self.spanned) * steps,
             )
         else:
-            pipe = rows + steps * 2 * knobs.columns
+            pipe = rows + steps * 2 * self.stack * knobs.columns * self.y.conflicts
             issued = tiles + 10 * steps + pipe * (3 if self.image.per_unit == 4 else 0.5)
             sums = Work(mmas=tiles, pipe=pipe, instructions=issued)
-        item = Work(instructions=30 * self.warps, items=1, barriers=1 + (self.crew.stages == 1))
-        tile = sums.plus(item).plus(self.x.work()).plus(self.y.work())
+        tile = sums.plus(self.crew.work()).plus(self.x.work()).plus(self.y.work())
 
-        fragments = self.warps * knobs.rows * knobs.columns
-        written, exchanged = fragments / knobs.teams, 8 * fragments * (knobs.teams > 1)
+        written, split = knobs.team * self.fragments, plan.walkers > 1
+        exchanged = 8 * self.warps * self.fragments * (knobs.teams > 1)
+        stores = written * (4 if split else 16)
         once = Work(
-            pipe=exchanged + 16 * written,
-            instructions=exchanged + 16 * written,
-            writes=written * (16 if walkers > 1 or self.layer.filter.strides[1] == 1 else 64),
+            pipe=exchanged + stores,
+            instructions=exchanged + stores,
+            writes=stores * (1 if split or self.layer.filter.strides[1] == 1 else 4),
             written_bytes=512 * written,
             trips=knobs.depth > 1,
-            barriers=2,
+            barriers=2 * ceil_div(self.fragments, self.round),
         )
-        partial_bytes = 4 * walkers * self.layer.filter.size * (walkers > 1)
-        if self.layer.form.bias and not self.fused_bias:
-            partial_bytes += self.layer.views[self.layer.form.bias_operand].nbytes
-        return Demand(self.schedule, tile, once, self.layer.nbytes, partial_bytes)
+        partial_bytes = 512 * written * plan.teams * plan.walkers * split
+        if self.layer.form.bias and self.bias_place < 0:
+            partial_bytes += self.layer.views[self.layer.form.bias_operand].nbytes + 2**24
+        return Demand(plan, tile, once, self.layer.nbytes, partial_bytes)
 
     def launch(self, program: Program) -> None:
-        layer, walkers = self.layer, self.schedule.walkers
-        if self.schedule.tiles >= 2**30:
-            raise Unavailable("has too many tiles")
-        gradient, bias = layer.filter, layer.views["grad_bias"] if self.fused_bias else None
-        if walkers == 1:
-            self._launch(program, gradient, bias, 0)
-        else:
-            # Each walker's row holds its sums, channels last, and then those of the bias.
-            outputs, inputs, taps = gradient.shape
-            length = ceil_div(gradient.size + outputs * self.fused_bias, 8) * 8
-            rows = program.scratch("float32", [walkers, length])
-            partials = rows.narrow(1, 0, gradient.size).split(1, outputs, taps, inputs)
-            partials, biases = partials.permute(0, 1, 3, 2), rows.narrow(1, gradient.size, outputs)
-            self._launch(program, partials.select(0, 0), bias and biases, length)
-            sum_partials(program, partials, gradient)
-            if bias:
-                sum_partials(program, biases, bias)
-        if not bias:
-            bias_gradient(program, layer.form, layer.views)
-
-    def _launch(self, program: Program, sums: View, biases: View | None, apart: int) -> None:
         layer, knobs, plan, reaches = self.layer, self.knobs, self.schedule, self.image.reaches
-        views = self.image.view, layer.features.view, sums
+        quads = plan.teams * knobs.team * self.fragments * 32
+        if max(plan.tiles, quads, layer.filter.span) >= 2**30:
+            raise Unavailable("has too many tiles or weights")
+        bias = layer.views["grad_bias"] if self.bias_place >= 0 else None
+        partials = (
+            program.scratch("float32", [plan.walkers, quads, 4]) if plan.walkers > 1 else None
+        )
+        tensors = self.image.view, self.y.image.view
+        dtypes: dict[str, Constant] = {
+            "Result": layer.filter.dtype,
+            "Bias": (bias or layer.filter).dtype,
+        }
         constants: dict[str, Constant] = {
-            "Element": layer.form.dtype,
-            "Partial": sums.dtype,
-            "BiasPartial": biases.dtype if biases else "float32",
-            "WIDE": max(view.span for view in views) >= 2**30,
+            **dtypes,
+            **layer.constants(knobs, self.image),
             **self.crew.constants(plan),
+            "WIDE": max(view.span for view in tensors) >= 2**30,
             "IMAGE": self.x.numbers(),
             "FEATURES": self.y.numbers(),
-            "TILES": self.image.tile_counts(knobs.tile)[1:],
+            "PIECES": self._pieces(),
             "WINDOW": tuple(len(reach.offsets) for reach in reaches),
             "GAPS": tuple(reach.offsets[:2][-1] for reach in reaches),
-            "MERGE": layer.merge,
-            "WARP_ROWS": knobs.warp_rows,
-            "WARP_COLUMNS": knobs.warp_columns,
+            "STACK": self.stack,
+            "STACK_GAP": layer.axes[1].dilation * knobs.slide,
+            "SPANNED": self.spanned,
             "ROW_TILES": knobs.rows,
-            "COLUMN_TILES": knobs.columns,
-            "BIAS_ROW": int(biases is not None),
             "BATCH": self.batch,
             "UNROLL": self.unrolled,
             "ROUND": self.round,
+            "SPLIT": plan.walkers > 1,
             "STAGE_UNITS": self.stage_units,
             "FEATURES_AT": self.features_at,
-            "PARTIAL_STRIDE": sums.strides,
         }
         program.launch(
             Kernel(Path(__file__).with_name("filter.cu"), "implicit_gemm_filter", constants),
             [plan.teams * plan.walkers],
             [self.crew.threads],
-            *(*views, biases, plan.tiles, plan.walkers, apart),
+            *(*tensors, partials, layer.filter, bias, plan.tiles, plan.walkers),
             shared_bytes=self.shared_units * UNIT_BYTES,
+        )
+        if partials:
+            self._add_up(program, partials, bias, dtypes)
+        if not bias:
+            bias_gradient(program, layer.form, layer.views)
+
+    def _add_up(
+        self, program: Program, partials: View, bias: View | None, dtypes: dict[str, Constant]
+    ) -> None:
+        (walkers, quads, _), pieces = partials.shape, self._pieces()
+        # Eight neighbours read a whole cache line.
+        down = min(ceil_div(walkers, _IN_FLIGHT), _MAX_THREADS // 8)
+        across = max(
+            n for n in (8, 16, 32, 64, 128) if (quads % n == 0 and n * down <= 256) or n == 8
+        )
+        constants = {**dtypes, "IN_FLIGHT": _IN_FLIGHT, "MAX_THREADS": _MAX_THREADS}
+        program.launch(
+            Kernel(Path(__file__).with_name("walkers.cu"), "sum_walkers", constants),
+            [quads // across],
+            [across, down],
+            *(partials, self.layer.filter, bias, walkers),
+            struct.pack(f"{len(pieces)}i", *pieces),
+        )
+
+    def _pieces(self) -> tuple[int, ...]:
+        """What pieces.cuh's Pieces holds, in its order."""
+        layer, knobs, image = self.layer, self.knobs, self.image
+        return (
+            *self.blocks,
+            *(knobs.warp_rows, knobs.warp_columns, knobs.groups),
+            *(knobs.rows, self.stack, knobs.columns),
+            *(knobs.octets, image.taps, len(image.reaches[2].offsets), image.fold),
+            *(layer.groups, layer.merge, layer.form.x_per_group, layer.form.y_per_group),
+            self.bias_place,
+            *layer.filter.strides,
         )

@@ -1,114 +1,124 @@
 """The `implicit_gemm_filter` family: the layers that filter.cu takes, and the tilings to try."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache
 from itertools import product
 from math import prod
-from typing import ClassVar
 
 from convkernels.algorithms.implicit_gemm.filter import FilterKnobs, FilterTiling
-from convkernels.algorithms.implicit_gemm.geometry import (
-    Image,
-    ceil_div,
-    column_splits,
-    evenly,
-    flatten,
-    has_warpgroups,
-    merged_groups,
-)
-from convkernels.algorithms.implicit_gemm.patch import best_tiles
-from convkernels.algorithms.implicit_gemm.search import TILE_PARAMETERS, TiledAlgorithm, folds
+from convkernels.algorithms.implicit_gemm.geometry import Image, Tile, ceil_div, evenly
+from convkernels.algorithms.implicit_gemm.layer import Layer
+from convkernels.algorithms.implicit_gemm.search import TiledAlgorithm
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form, Views
 from convkernels.target import Target
 
 _CAPACITIES = (16, 32, 64, 128, 256, 512, 1024)
+_MAX_STACK = 7
 
 
-class FilterLayer:
+class FilterLayer(Layer[FilterKnobs]):
+    tile_multiple = 16
+
     def __init__(self, form: Form, views: Views, target: Target) -> None:
-        self.form, self.views, self.target = form, views, target
-        axes, x, y = flatten(form, views["x"], views["y"])
-        self.merge = merged_groups(form)
-        groups = form.groups // self.merge
-        self.image = cache(lambda fold: Image.of(x, axes, groups, fold))
-        self.features = Image.of(
-            y, tuple(Axis(axis.y, axis.y) for axis in axes), groups, 0, wraps=self.image(0).wrapped
-        )
-        self.filter = (views["w"].flip(2, 3, 4) if form.flip else views["w"]).merge(2, 4)
+        super().__init__(form, views, target)
+        self.slides = self.axes[1].stride == 1 < self.axes[1].window <= _MAX_STACK
+        self.images = cache(self._images)
+        self.row_splits = cache(self._row_splits)
         self.fused_bias = (form.bias, form.bias_operand) == ("channel", "y")
         self.fused_bias = self.fused_bias and views["grad_bias"].strides == (1,)
-        self.nbytes = self.image(0).read_bytes + y.nbytes + self.filter.nbytes
-        self._tiles = cache(
-            lambda fold, capacity: best_tiles(self.image(fold), capacity, y.shape[1] // groups, 16)
+
+    def _images(self, fold: int, slide: int) -> tuple[Image, Image]:
+        """x and y. With `slide` the tiles walk over x's rows, and the window moves y."""
+        depth, height, width = self.axes
+        plain = tuple(Axis(axis.y, axis.y) for axis in self.axes)
+        if not slide:
+            wraps = self.image(0).wrapped
+            return self.image(fold), Image.of(self.other, plain, self.groups, 0, wraps=wraps)
+        if not self.slides:
+            raise Unavailable("the taps down the window cannot share their pixels")
+        rows = depth, Axis(height.x, height.x), width
+        return (
+            Image.of(self.windowed, rows, self.groups, fold, wraps=False),
+            Image.of(self.other, (plain[0], height, plain[2]), self.groups, 0, backward=True),
         )
-        self._columns = column_splits(self.features.channels)
 
     def tiling(self, knobs: FilterKnobs) -> FilterTiling:
-        if knobs.fold and self.merge > 1:
-            raise Unavailable("merged groups are not folded")
         return FilterTiling(self, knobs)
 
-    def kind(self, knobs: FilterKnobs) -> object:
-        return knobs.warpgroups
-
     def seeds(self) -> Iterator[FilterKnobs]:
-        for fold in folds(self.form):
-            image = self.image(fold)
-            rows, columns = (
-                self._row_splits(fold, 0),
-                [split for split in self._columns if split[1] <= 8],
-            )
-            for row, column in product((*rows[:3], rows[-1]), {*columns[:2], columns[-1]}):
-                team = row[1] * column[0]
-                groups = 1 if image.planar else min(image.groups, max(1, 4 // team))
+        narrow = [split for split in self.column_splits if split[1] <= 8]
+        for fold, slide in product(self.folds(), range(1 + self.slides)):
+            plain = FilterKnobs(depth=2, blocks=2, fold=fold, slide=slide)
+            splits = self.row_splits(fold, slide, 0)
+            for (octets, down, rows), (across, columns) in product(
+                (*splits[:3], splits[-1]), {*narrow[:2], narrow[-1]}
+            ):
+                team = down * across
+                groups = 1 if self.image(fold).planar else min(self.groups, max(1, 4 // team))
+                knobs = plain.but(octets=octets, warp_rows=down, rows=rows, groups=groups)
+                knobs = knobs.but(warp_columns=across, columns=columns)
+                knobs = knobs.but(teams=max(1, 8 // (team * groups)))
                 for capacity in (16, 64, 256):
-                    for tile in self._tiles(fold, capacity)[:1]:
-                        teams = max(1, min(8 // (team * groups), prod(tile) // 16))
-                        yield FilterKnobs(*tile, teams, *row, *column, groups, 2, 2, fold, 0, 0)
-            if not has_warpgroups(self.form, self.target) or self.features.channels < 24:
+                    yield from self._resized(knobs, capacity)
+            stack = self.axes[1].window if slide else 1
+            if not self.has_warpgroups or self.channels * stack < 24:
                 continue
-            eights = evenly(ceil_div(self.features.channels, 8), 16)
-            for row, capacity in product(self._row_splits(fold, 1), (64, 256)):
-                for tile in self._tiles(fold, capacity)[:1]:
-                    teams = max(1, 8 // row[1])
-                    yield FilterKnobs(*tile, teams, *row, 1, eights, 1, 2, 1, fold, 4, 1)
+            widths = {evenly(ceil_div(self.channels, 8), most // stack) for most in (16, 28)}
+            for (octets, down, rows), columns in product(self.row_splits(fold, slide, 1), widths):
+                knobs = plain.but(octets=octets, warp_rows=down, rows=rows, teams=max(1, 8 // down))
+                knobs = knobs.but(columns=min(columns, 16), blocks=1, loaders=4, warpgroups=1)
+                for capacity in (64, 256):
+                    yield from self._resized(knobs, capacity)
+
+    def _resized(self, knobs: FilterKnobs, capacity: int, count: int = 1) -> list[FilterKnobs]:
+        def fits(tile: Tile) -> bool:
+            return self.takes_tile(knobs, tile) and (
+                not knobs.warpgroups or prod(tile) % (16 * knobs.teams) == 0
+            )
+
+        tiles = [tile for tile in self.tiles(knobs.fold, capacity) if fits(tile)][:count]
+        return [knobs.tiled(tile).but(teams=min(knobs.teams, prod(tile) // 16)) for tile in tiles]
+
+    def takes_tile(self, knobs: FilterKnobs, tile: Tile) -> bool:
+        """A warpgroup's descriptor can move y only by whole lines of its swizzle."""
+        if not (knobs.slide and knobs.warpgroups):
+            return True
+        grain = 16 if self.images(knobs.fold, 1)[1].line_vector > 1 else 8
+        return tile[3] % grain == 0 and tile[2] * tile[3] % 16 == 0
 
     def neighbours(self, knobs: FilterKnobs) -> Iterator[FilterKnobs]:
-        warps = knobs.teams * knobs.groups * knobs.warp_rows * knobs.warp_columns
-
         def with_as_many_warps(**changes: int) -> FilterKnobs:
-            other = knobs._replace(**changes)
-            team = other.groups * other.warp_rows * other.warp_columns
-            return other._replace(teams=max(1, min(max(warps, 4) // team, prod(knobs.tile) // 16)))
+            other = knobs.but(**changes)
+            most = min(max(knobs.teams * knobs.team, 4) // other.team, prod(knobs.tile) // 16)
+            return other.but(teams=max(1, most))
 
+        yield from super().neighbours(knobs)
         own = next(capacity for capacity in (*_CAPACITIES, 2**40) if capacity >= prod(knobs.tile))
         for capacity in {own // 2, own, own * 2}.intersection(_CAPACITIES):
-            for tile in self._tiles(knobs.fold, capacity)[: 3 if capacity == own else 1]:
-                yield FilterKnobs(*tile, min(knobs.teams, prod(tile) // 16), *knobs[5:])
-        for octets, warp_rows, rows in self._row_splits(knobs.fold, knobs.warpgroups):
+            yield from self._resized(knobs, capacity, 3 if capacity == own else 2)
+        for octets, warp_rows, rows in self.row_splits(knobs.fold, knobs.slide, knobs.warpgroups):
             yield with_as_many_warps(octets=octets, warp_rows=warp_rows, rows=rows)
-        for warp_columns, columns in self._columns:
+        for warp_columns, columns in self.column_splits:
             yield with_as_many_warps(warp_columns=warp_columns, columns=columns)
-        for groups in (g for g in (1, 2, 3, 4, 5, 7, 8) if g <= self.features.groups > 1):
-            yield with_as_many_warps(groups=groups)
-        yield from (knobs._replace(teams=teams) for teams in (1, 2, 4, 7, 8, 16))
-        copies = self.image(knobs.fold).copies or self.features.copies
-        yield from (knobs._replace(depth=depth) for depth in range(1, 5 if copies else 3))
-        yield from (knobs._replace(loaders=loaders) for loaders in (0, 4, 8))
-        yield knobs._replace(warpgroups=1 - knobs.warpgroups)
-        yield from (knobs._replace(blocks=blocks) for blocks in (0, 1, 2, 3, 4))
+        yield from (with_as_many_warps(groups=groups) for groups in self.group_counts)
+        yield from (knobs.but(teams=teams) for teams in (1, 2, 3, 4, 7, 8, 16))
+        yield from (knobs.but(blocks=blocks) for blocks in (0, 1, 2, 3, 4))
 
-    def _row_splits(self, fold: int, warpgroups: int) -> list[tuple[int, int, int]]:
+    def _row_splits(self, fold: int, slide: int, warpgroups: int) -> list[tuple[int, int, int]]:
         """Octets of a block, warps down it and rows of a warp, largest first."""
-        image = self.image(fold)
+        image, _ = self.images(fold, slide)
         total = ceil_div(image.channels * image.fold, 8)
-        limits = (64,) if fold else (32, 16, 8, 4, 2, 1)
+        limits = (64,) if fold else (32, 16, 8, 5, 4, 2, 1)
         sizes = dict.fromkeys(evenly(total, most) for most in limits)
         sizes = {size: None for size in sizes if size * image.taps <= 128} or {min(sizes): None}
         splits, together = [], 4 if warpgroups else 1
-        for octets, most in product(sizes, (7, 5, 4, 3, 2, 1) if warpgroups else (7, 4, 2)):
-            tiles = evenly(ceil_div(image.taps * octets, 2 * together), 12 // together * most)
+        shapes = [(12, most) for most in (7, 4, 2)]
+        if warpgroups:
+            shapes = [*((12, most) for most in (7, 5, 4, 3, 2, 1)), (20, 1)]
+        for octets, (warps, most), ones in product(sizes, shapes, range(1 + self.fused_bias)):
+            tiles = ceil_div(image.taps * octets + ones, 2 * together)
+            tiles = evenly(tiles, warps // together * most)
             splits.append((octets, together * ceil_div(tiles, most), evenly(tiles, most)))
         return list(dict.fromkeys(splits))
 
@@ -117,13 +127,7 @@ class ImplicitGemmFilter(TiledAlgorithm):
     name = "implicit_gemm_filter"
     summary = "Tensor-core filter gradient from tiles in shared memory, summed in a fixed order."
     knobs = FilterKnobs
-    parameters: ClassVar[Mapping[str, range]] = {
-        **TILE_PARAMETERS,
-        "teams": range(1, 17),
-        "octets": range(1, 33),
-        "rows": range(1, 9),
-        "blocks": range(9),
-    }
+    parameters = FilterKnobs.values()
 
     def check(self, form: Form, target: Target) -> None:
         if form.result != "w":

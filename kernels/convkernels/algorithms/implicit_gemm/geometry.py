@@ -152,15 +152,11 @@ class Image:
 
     @cached_property
     def line_vector(self) -> int:
-        """How many pixels one asynchronous copy can take, if there is no halo to shift by."""
-        plain = all(reach.span == reach.step == 1 for reach in self.reaches)
+        """How many pixels one asynchronous copy can take, if no tap shifts them in a row."""
+        plain = self.reaches[2].span == self.reaches[2].step == 1
         if not (plain and self.planar and self.view.item_bytes == 2):
             return 1
         return gcd(self.row_vector, self.reaches[2].origin)
-
-    @property
-    def copies(self) -> bool:
-        return self.copy_bytes > 0 or self.line_vector > 1
 
     @cached_property
     def fold_vector(self) -> int:
@@ -253,7 +249,11 @@ def tiles_of(image: Image, capacity: int, multiple: int = 1) -> Iterator[Tile]:
         heights = {most, *(h for h in (1, 2, 4, 8, 16) if h < min(2 * height, capacity // w + 1))}
         for h in heights:
             d = evenly(depth, capacity // (w * h))
-            n = evenly(batch, capacity // (w * h * d)) if 2 * h > height or depth > 1 else 1
+            n = (
+                evenly(batch, capacity // (w * h * d))
+                if 2 * h > height or depth > 1 or h >= 8
+                else 1
+            )
             n -= n % (multiple // gcd(multiple, w * h * d))
             if n:
                 yield n, d, h, w

@@ -16,8 +16,8 @@ constexpr int STAGED_COLUMN = PLANAR_RESULT ? STAGED_PITCH : 1;
 // Where a warp's first sum belongs.
 struct Outlet {
   Staged* staged;
-  int pixel, column;   // within the block
-  int group, channel;  // within the layer, and within that group
+  int pixel, second, column;  // within the block; its second strip is so many pixels further on
+  int group, channel;         // within the layer, and within that group
   Epilogue epilogue;
 };
 
@@ -53,9 +53,10 @@ INLINE void stage(const Outlet& outlet, const Sum<Element> (&sums)[ROW_TILES][CO
     const int pixel = outlet.pixel + TILES_APART * i;
     if constexpr (STORES_MATRICES) {
       if (OVERHANG && pixel >= PIXELS) break;
-      const int place = PLANAR_RESULT
-          ? staged_place<PHASE>(pixel + (lane & 8), outlet.column + lane / 16 * 8 + lane % 8)
-          : staged_place<PHASE>(pixel + lane % 16, outlet.column + lane / 16 * 8);
+      const int eight = pixel + lane / 8 % 2 * outlet.second;
+      const int column = outlet.column + lane / 16 * 8;
+      const int place = PLANAR_RESULT ? staged_place<PHASE>(eight, column + lane % 8)
+                                      : staged_place<PHASE>(eight + lane % 8, column);
       const auto word = [&](int j, int half) {
         const Vector<Staged, 2> pair = finish_pair(outlet, sums[i][j] + 2 * half, j);
         uint32 bits;
@@ -72,7 +73,7 @@ INLINE void stage(const Outlet& outlet, const Sum<Element> (&sums)[ROW_TILES][CO
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int own = pixel + 8 * half + lane / 4;
+        const int own = pixel + outlet.second * half + lane / 4;
         if (OVERHANG && own >= PIXELS) break;
         Staged* const first =
             outlet.staged + staged_place<PHASE>(own, outlet.column + lane % 4 * 2);
@@ -97,27 +98,31 @@ template <class T, int N> INLINE Vector<T, N> unpacked(const Packed<T, N>& packe
 constexpr int DRAIN_COLUMNS = BLOCK_COLUMNS < RESULT_CHANNELS ? BLOCK_COLUMNS : RESULT_CHANNELS;
 constexpr int PIXEL_VECTOR = PLANAR_RESULT ? RESULT_VECTOR : 1;
 constexpr int TASK_COLUMNS = PLANAR_RESULT ? DRAIN_RUN : RESULT_VECTOR;
-constexpr int DRAIN_TASKS = Source::EXTENT_N * OUT_D * OUT_H * OUT_W / PIXEL_VECTOR * BLOCK_GROUPS *
-                            DRAIN_COLUMNS / TASK_COLUMNS;
-constexpr Offset CHANNEL_STRIDE = RESULT_STRIDE[1];
+constexpr int TASK_ROWS = PLANAR_RESULT ? 1 : DRAIN_RUN;
+constexpr int DRAIN_TASKS = Source::EXTENT_N * OUT_D * OUT_H / TASK_ROWS * OUT_W / PIXEL_VECTOR *
+                            BLOCK_GROUPS * DRAIN_COLUMNS / TASK_COLUMNS;
+constexpr int SIZE_D = RESULT_SIZE[0], SIZE_H = RESULT_SIZE[1], SIZE_W = RESULT_SIZE[2];
+constexpr Offset CHANNEL_STRIDE = RESULT_STRIDE[1], STRIDE_H = RESULT_STRIDE[3];
+// From one vector of a run to the next.
+constexpr int64 RUN_STRIDE = PLANAR_RESULT ? CHANNEL_STRIDE : STRIDE_H;
+constexpr int RUN_PITCH = PLANAR_RESULT ? STAGED_COLUMN : OUT_W * STAGED_PIXEL;
 
 INLINE bool within(int index, int size, int tile) { return size % tile == 0 || index < size; }
 
-// A thread works out a place once, and stores a vector there in each of DRAIN_RUN channels.
+// A thread works out a place once, and stores a vector there in each of DRAIN_RUN planes, or rows.
 struct DrainTask {
-  int place, column, channel;
+  int place, column, channel, h;
   Offset offset;
   bool inside;
 
   INLINE DrainTask(int index, Corner corner, int first_channel) {
-    constexpr int SIZE_D = RESULT_SIZE[0], SIZE_H = RESULT_SIZE[1], SIZE_W = RESULT_SIZE[2];
     constexpr Offset STRIDE_N = RESULT_STRIDE[0], STRIDE_D = RESULT_STRIDE[2];
-    constexpr Offset STRIDE_H = RESULT_STRIDE[3], STRIDE_W = RESULT_STRIDE[4];
+    constexpr Offset STRIDE_W = RESULT_STRIDE[4];
     Digits digits{uint32(index)};
-    int group, w, h, d;
+    int group, w, d;
     const auto take_pixel = [&] {
       w = digits.next<OUT_W / PIXEL_VECTOR>() * PIXEL_VECTOR;
-      h = digits.next<OUT_H>(), d = digits.next<OUT_D>();
+      h = digits.next<OUT_H / TASK_ROWS>() * TASK_ROWS, d = digits.next<OUT_D>();
     };
     const auto take_channel = [&] {
       column = digits.next<DRAIN_COLUMNS / TASK_COLUMNS>() * TASK_COLUMNS;
@@ -135,14 +140,15 @@ struct DrainTask {
     inside = Source::WRAPPED
         ? n < Source::BATCH
         : within(n, Source::BATCH, Source::EXTENT_N) && within(w, SIZE_W, OUT_W);
-    inside &= index < DRAIN_TASKS && within(d, SIZE_D, OUT_D) && within(h, SIZE_H, OUT_H) &&
+    inside &= index < DRAIN_TASKS && within(d, SIZE_D, OUT_D) &&
               within(group, Source::GROUPS, BLOCK_GROUPS);
     channel = group * RESULT_CHANNELS + column;
     offset = n * STRIDE_N + channel * CHANNEL_STRIDE + d * STRIDE_D + h * STRIDE_H + w * STRIDE_W;
   }
 
   INLINE bool wants(int c) const {
-    return inside && within(column + c, RESULT_CHANNELS, DRAIN_COLUMNS);
+    return inside && within(column + c * PLANAR_RESULT, RESULT_CHANNELS, DRAIN_COLUMNS) &&
+           within(h + c * !PLANAR_RESULT, SIZE_H, OUT_H);
   }
 };
 
@@ -154,33 +160,35 @@ struct Addends {
 
 INLINE void drain(Result* result, const Staged* staged, Corner corner, int first_channel,
                   const Epilogue& epilogue) {
+  constexpr int DRAINERS = RELIEF ? LOADERS : WORKERS;
   // The addends of several tasks are on their way at once.
   constexpr int TOGETHER = LATE_EPILOGUE && DRAIN_RUN < 4 ? 4 / DRAIN_RUN : 1;
   constexpr int UNROLL = !LATE_EPILOGUE && DRAIN_RUN < 4 ? 4 / DRAIN_RUN : 1;
 #pragma unroll UNROLL
-  for (int first = opaque(threadIdx.x); first < DRAIN_TASKS; first += TOGETHER * WORKERS) {
+  for (int first = RELIEF ? mover() : opaque(threadIdx.x); first < DRAIN_TASKS;
+       first += TOGETHER * DRAINERS) {
     Addends addends[TOGETHER][DRAIN_RUN];
 #pragma unroll
     for (int i = 0; LATE_EPILOGUE && i < TOGETHER * DRAIN_RUN; ++i) {
-      const DrainTask task(first + i / DRAIN_RUN * WORKERS, corner, first_channel);
+      const DrainTask task(first + i / DRAIN_RUN * DRAINERS, corner, first_channel);
       const int c = i % DRAIN_RUN;
       Addends& own = addends[i / DRAIN_RUN][c];
       own = {};
       if (!task.wants(c)) continue;
-      if (FULL_BIAS) own.bias.load(epilogue.bias + task.offset + c * CHANNEL_STRIDE);
-      if (RESIDUAL) own.residual.load(epilogue.residual + task.offset + c * CHANNEL_STRIDE);
+      if (FULL_BIAS) own.bias.load(epilogue.bias + task.offset + c * RUN_STRIDE);
+      if (RESIDUAL) own.residual.load(epilogue.residual + task.offset + c * RUN_STRIDE);
     }
 #pragma unroll
     for (int t = 0; t < TOGETHER; ++t) {
-      const DrainTask task(first + t * WORKERS, corner, first_channel);
+      const DrainTask task(first + t * DRAINERS, corner, first_channel);
       if (!task.inside) continue;
       Packed<Staged, RESULT_VECTOR> values[DRAIN_RUN];
 #pragma unroll
-      for (int c = 0; c < DRAIN_RUN; ++c) values[c].load(staged + task.place + c * STAGED_COLUMN);
+      for (int c = 0; c < DRAIN_RUN; ++c) values[c].load(staged + task.place + c * RUN_PITCH);
 #pragma unroll
       for (int c = 0; c < DRAIN_RUN; ++c) {
         if (!task.wants(c)) continue;
-        Result* const target = result + task.offset + c * CHANNEL_STRIDE;
+        Result* const target = result + task.offset + c * RUN_STRIDE;
         if constexpr (LATE_EPILOGUE) {
           const auto bias = unpacked(addends[t][c].bias);
           const auto residual = unpacked(addends[t][c].residual);

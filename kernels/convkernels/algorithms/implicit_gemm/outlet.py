@@ -35,7 +35,9 @@ class Result:
 
 
 class Outlet:
-    def __init__(self, result: Result, tile: Tile, groups: int, columns: int, threads: int) -> None:
+    def __init__(
+        self, result: Result, tile: Tile, groups: int, columns: int, threads: int, overhang: int
+    ) -> None:
         self.result, self.tile, self.groups, self.columns = result, tile, groups, columns
         self.threads, phases = threads, prod(result.phases)
         self.width = tile[3] * result.phases[2]
@@ -45,7 +47,7 @@ class Outlet:
         if result.planar and phases > 1:
             regular &= self.width == tile[3] and tile[3] % 8 == 0
         self.matrices = result.matrices and regular
-        self.pixels = ceil_div(prod(tile), 16) * 16 * phases
+        self.pixels = ceil_div(prod(tile) + overhang, 16) * 16 * phases
 
         # Sums are staged eight pixels by four pairs of channels at a time. An odd pitch, in units
         # of what that covers of a line, spreads them over all banks.
@@ -56,15 +58,17 @@ class Outlet:
         self.pitch = (ceil_div(length, grain) | 1) * grain
         self.size = lines * self.pitch * result.staged_bytes // UNIT_BYTES
 
-    @property
-    def run(self) -> int:
-        """The channels that a thread stores at one place: many, if that leaves no thread idle."""
-        if not self.result.planar:
-            return 1
-        columns = min(self.columns, self.result.channels)
-        vectors = self.pixels // self.vector * self.groups * columns
-        runs = [run for run in (8, 6, 4, 3, 2, 1) if columns % run == 0]
-        return min(runs, key=lambda run: ceil_div(vectors // run, self.threads) * (8 + run))
+        # A thread stores many planes or rows at one place, if that leaves no thread idle.
+        columns = min(columns, result.channels)
+        length = columns if result.planar else tile[2] * result.phases[1]
+        vectors = prod(tile) * phases * groups * columns // self.vector
+        runs = [run for run in (8, 7, 6, 5, 4, 3, 2, 1) if length % run == 0]
+        if result.addends and not result.planar:
+            runs = [run for run in runs if run <= 4]
+        self.run = min(runs, key=lambda run: ceil_div(vectors // run, threads) * (8 + run))
+        words = ceil_div(self.vector * result.staged_bytes, 4)
+        self.registers = max(4, self.run) * words * (1 + result.addends) // 2
+        """That storing takes, beyond a thread's spare ones."""
 
     def constants(self) -> dict[str, Constant]:
         result = self.result
@@ -80,21 +84,23 @@ class Outlet:
             "DRAIN_RUN": self.run,
         }
 
-    def work(self) -> Work:
+    def work(self, relief: bool) -> Work:
         result, runs = self.result, self._runs()
         nbytes = runs.number * runs.length
         stores = nbytes / result.view.item_bytes / self.vector / 32
         fragments = self.pixels / 16 * self.groups * self.columns / 8
         staging = 0.5 if self.matrices else 2 + 2 * result.planar
+        draining = stores * (3 + 30 / self.run + 6 * self.vector * result.addends)
         return Work(
             pipe=fragments * max(2, staging) + max(2 * stores, nbytes / 64),
-            instructions=fragments * (3 + 1.5 * staging)
-            + stores * (3 + 30 / self.run + 6 * self.vector * result.addends),
+            instructions=fragments * (3 + 1.5 * staging) + draining * (not relief),
+            gathers=draining * relief,
             writes=max(runs.lines, stores),
-            written_bytes=nbytes,
+            written_bytes=nbytes * (not relief),
+            relieved_bytes=nbytes * relief,
             ragged=runs.ragged,
             trips=stores * 32 / self.threads / max(4, self.run) if result.addends else 0,
-            barriers=2,
+            barriers=1 if relief else 2,
         )
 
     def _runs(self) -> Runs:

@@ -2,9 +2,9 @@
 //
 // Padding, channels past a group's end and samples past the batch become zeros. There are four
 // ways in, and patch.py picks one:
-//   copy    cp.async, where channels are contiguous and aligned;
-//   lines   cp.async of channels-first pixels without a halo: they stay in a line for each channel,
-//           and ldmatrix transposes them;
+//   copy    cp.async, where channels are contiguous and aligned, down RUN rows at a time;
+//   lines   cp.async of channels-first pixels with no halo along the width: they stay in a line
+//           for each channel, and ldmatrix transposes them;
 //   gather  through registers, VECTOR pixels of a unit's channels at a time, transposing;
 //   fold    through registers, with the window's whole row as one pixel's channels, so that three
 //           channels and seven taps fill three units and not seven.
@@ -31,6 +31,7 @@ template <class Numbers> struct Patch {
   static constexpr int ROW = at[31], PIXEL_PITCH = at[32], UNIT_PITCH = at[33];
   static constexpr int COPY_BYTES = at[34], VECTOR = at[35], UNIT_LANES = at[36], HELD = at[37];
   static constexpr int WRAPPED = at[38], PANEL = at[39], FOLD_VECTOR = at[40], LINE_PITCH = at[41];
+  static constexpr int RUN = at[42];
 
   static constexpr int ROWS = EXTENT_N * EXTENT_D * EXTENT_H, ALL_UNITS = BLOCK_GROUPS * UNITS;
   // Vectors are aligned in the tensor, so the first may start before the patch.
@@ -39,7 +40,9 @@ template <class Numbers> struct Patch {
   static constexpr bool LINES = LINE_PITCH > 0;
   static constexpr int PIECES = COPY_BYTES && !LINES ? 16 / COPY_BYTES : 1;
   static constexpr int TASK_UNITS = FOLD > 1 ? UNITS : 1;
-  static constexpr int TASKS = ROWS * VECTORS * ALL_UNITS / TASK_UNITS * PIECES;
+  static constexpr int DOWN = ceil_div(EXTENT_H, RUN), TASK_ROWS = ROWS / EXTENT_H * DOWN;
+  static constexpr int ROW_PITCH = LINES ? ROW / 8 : ROW * PIXEL_PITCH;
+  static constexpr int TASKS = TASK_ROWS * VECTORS * ALL_UNITS / TASK_UNITS * PIECES;
 
   // A folded row is read as RUNS runs of memory, each of RUN_LOADS vectors: a run for each
   // channel, or one for all where they are interleaved.
@@ -55,12 +58,12 @@ template <class Numbers> struct Patch {
 
   // Where the window of the tile's `pixel`th pixel starts, in units.
   static INLINE int window(uint32 pixel) {
-    if constexpr (LINES) return pixel % 8 * LINE_PITCH + pixel / 8;
-    if constexpr (ROW == TILE_W && ROWS == EXTENT_N * TILE_D * TILE_H) return pixel * PIXEL_PITCH;
-    Digits digits{pixel};
-    const int w = digits.next<TILE_W>(), h = digits.next<TILE_H>(), d = digits.next<TILE_D>();
-    const int row = (digits.rest * EXTENT_D + d * STEP_D) * EXTENT_H + h * STEP_H;
-    return (row * ROW + w) * PIXEL_PITCH;
+    if constexpr (ROW != TILE_W || ROWS != EXTENT_N * TILE_D * TILE_H) {
+      Digits digits{pixel};
+      const int w = digits.next<TILE_W>(), h = digits.next<TILE_H>(), d = digits.next<TILE_D>();
+      pixel = ((digits.rest * EXTENT_D + d * STEP_D) * EXTENT_H + h * STEP_H) * ROW + w;
+    }
+    return LINES ? pixel % 8 * LINE_PITCH + pixel / 8 : pixel * PIXEL_PITCH;
   }
 
   static INLINE void copy(Unit* shared, const Element* tensor, Corner corner) {
@@ -69,7 +72,7 @@ template <class Numbers> struct Patch {
       for (int index = mover(); index < TASKS; index += MOVERS) {
         const Task task(index);
         const Source source(task, corner);
-        const bool wanted = source.valid && uint32(source.w) < WIDTH;
+        const bool wanted = source.valid() && uint32(source.w) < WIDTH;
         const Element* from = tensor + (source.offset + source.channel * STRIDE_C);
         const uint32 pixel = task.row * ROW + task.w, octet = pixel / 8;
         const int first = task.unit * UNIT_PITCH + octet / PANEL * PIXEL_PITCH + octet % PANEL;
@@ -81,15 +84,22 @@ template <class Numbers> struct Patch {
         }
       }
     } else if constexpr (COPY_BYTES > 0) {
-#pragma unroll 2
+      constexpr int UNROLL = RUN > 2 ? 1 : 2;
+#pragma unroll UNROLL
       for (int index = mover(); index < TASKS; index += MOVERS) {
         const Task task(index);
         const Source source(task, corner);
         const int channel = source.channel + task.piece * (PER_UNIT / PIECES);
-        const bool valid = source.valid && uint32(source.w) < WIDTH && channel < CHANNELS;
-        char* target = reinterpret_cast<char*>(shared + task.place(task.w));
+        const bool wanted = uint32(source.w) < WIDTH && channel < CHANNELS;
         const Element* from = tensor + (source.offset + channel);
-        copy_async<COPY_BYTES>(target + task.piece * COPY_BYTES, from, valid);
+#pragma unroll
+        for (int down = 0; down < RUN; ++down) {
+          if (down == EXTENT_H % RUN && down && task.row % EXTENT_H + down == EXTENT_H) break;
+          char* target = reinterpret_cast<char*>(shared + task.place(task.w, down));
+          copy_async<COPY_BYTES>(target + task.piece * COPY_BYTES,
+                                 from + int64(down * SKIP_H) * STRIDE_H,
+                                 wanted && source.valid(down));
+        }
       }
     }
   }
@@ -101,7 +111,7 @@ template <class Numbers> struct Patch {
         const int index = first + i * MOVERS + mover();
         const Source source(Task(index), corner);
         const Element* from = tensor + (source.offset + source.channel * STRIDE_C);
-        const bool wanted = index < TASKS && source.valid;
+        const bool wanted = index < TASKS && source.valid();
         if constexpr (FOLD > 1) {
           fetch_row(fetched.runs[i], from, source.w, wanted);
         } else {
@@ -141,40 +151,46 @@ template <class Numbers> struct Patch {
       if constexpr (UNIT_LANES * TASK_UNITS == ALL_UNITS) {
         row = digits.rest;
       } else {
-        row = digits.next<ROWS>();
+        row = digits.next<TASK_ROWS>();
         unit += digits.rest * UNIT_LANES;
       }
       unit *= TASK_UNITS;
+      if constexpr (RUN > 1) row = uint32(row) / DOWN * EXTENT_H + uint32(row) % DOWN * RUN;
     }
 
     // Columns are dealt out by their remainder, so that a strided tap reads neighbours.
-    INLINE int place(uint32 column) const {
+    INLINE int place(uint32 column, int down = 0) const {
       const int dealt = column % STEP_W * (ROW / STEP_W) + column / STEP_W;
-      const int pixel = (row * ROW + dealt) * PIXEL_PITCH;
-      return swizzled<PANEL>(pixel + uint32(unit) / PANEL * UNIT_PITCH + uint32(unit) % PANEL);
+      const int first = (row * ROW + dealt) * PIXEL_PITCH + uint32(unit) / PANEL * UNIT_PITCH +
+                        uint32(unit) % PANEL;
+      // The swizzle repeats every eight pixels.
+      if constexpr (ROW % 8 == 0) return swizzled<PANEL>(first) + down * ROW_PITCH;
+      else return swizzled<PANEL>(first + down * ROW_PITCH);
     }
   };
 
   struct Source {
     Offset offset;
-    int w, channel;
-    bool valid;
+    int h, w, channel;
+    bool in_plane;
 
     INLINE Source(Task task, Corner corner) {
       Digits digits{uint32(task.row)};
-      const int h = (corner.h * TILE_H * STEP_H + digits.next<EXTENT_H>()) * SKIP_H + ORIGIN_H;
+      h = (corner.h * TILE_H * STEP_H + digits.next<EXTENT_H>()) * SKIP_H + ORIGIN_H;
       const int d = (corner.d * TILE_D * STEP_D + digits.next<EXTENT_D>()) * SKIP_D + ORIGIN_D;
       int n = corner.n * EXTENT_N + (EXTENT_N > 1 ? digits.rest : 0);
       const int group = corner.group + (BLOCK_GROUPS > 1 ? uint32(task.unit) / UNITS : 0);
       w = (corner.w * TILE_W * STEP_W + task.w) * SKIP_W + ORIGIN_W;
       if constexpr (WRAPPED) n = uint32(w) / WIDTH, w -= n * WIDTH;
       channel = FOLD > 1 ? 0 : (corner.unit + uint32(task.unit) % UNITS) * PER_UNIT;
-      valid = uint32(h) < HEIGHT && uint32(d) < DEPTH && 
-              ((!WRAPPED && BATCH % EXTENT_N == 0) || n < BATCH) &&
-              (GROUPS % BLOCK_GROUPS == 0 || group < GROUPS);
+      in_plane = uint32(d) < DEPTH && ((!WRAPPED && BATCH % EXTENT_N == 0) || n < BATCH) &&
+                 (GROUPS % BLOCK_GROUPS == 0 || group < GROUPS);
       offset = n * STRIDE_N + d * STRIDE_D + h * STRIDE_H + w * STRIDE_W +
                Offset(group) * CHANNELS * STRIDE_C;
     }
+
+    // Whether the row so far further `down` exists.
+    INLINE bool valid(int down = 0) const { return in_plane && uint32(h + down * SKIP_H) < HEIGHT; }
   };
 
   template <class Runs>

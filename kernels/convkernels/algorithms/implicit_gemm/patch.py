@@ -12,7 +12,7 @@ from convkernels.algorithms.implicit_gemm.geometry import (
 )
 from convkernels.errors import Unavailable
 
-_MAX_VECTOR = 4
+_MAX_VECTOR, _MAX_RUN = 4, 12
 
 
 class Patch:
@@ -32,10 +32,12 @@ class Patch:
 
         self.copy_bytes, self.vector, self.unit_lanes = image.copy_bytes, 1, every
         self.panel, self.line_pitch = 1, 0
-        if gcd(image.line_vector, tile[3]) > 1 and pixels % 8 == 0:
+        # Taps can move a line only by whole octets of pixels.
+        aligned = pixels if pixels == prod(tile) else self.row
+        if gcd(image.line_vector, tile[3]) > 1 and aligned % 8 == 0:
             self.vector, self.unit_lanes = gcd(image.line_vector, tile[3]), 1
             self.copy_bytes = 2 * self.vector
-            self._lay_out_lines(every, pixels // 8, panel > 0)
+            self._lay_out_lines(every, pixels // 8, gcd(aligned // 8, 8) if panel else 0)
         else:
             if image.fold > 1:
                 self.unit_lanes = 1
@@ -48,7 +50,7 @@ class Patch:
         vectors = ceil_div(width.origin % self.vector + self.extents[3], self.vector)
         self.tasks = self.rows * vectors * (groups if image.fold > 1 else every)
         self.tasks *= UNIT_BYTES // (image.copy_bytes or UNIT_BYTES)
-        self.held = self.batches = 1
+        self.held = self.batches = self.run = 1
         self.registers = 0
 
     def _lay_out_units(self, units: int, pixels: int, panel: int) -> None:
@@ -65,10 +67,10 @@ class Patch:
             self.pixel_pitch, self.unit_pitch = 1, pixels + (shift - pixels) % 8
             self.size = units * self.unit_pitch
 
-    def _lay_out_lines(self, units: int, octets: int, panels: bool) -> None:
+    def _lay_out_lines(self, units: int, octets: int, panel: int) -> None:
         """`pixel_pitch` is then from one octet of pixels, or one panel of them, to the next."""
-        if panels:
-            self.panel = self.line_pitch = gcd(octets, 8)
+        if panel:
+            self.panel = self.line_pitch = panel
             self.pixel_pitch, self.size = 8 * units * self.panel, 8 * units * octets
         else:
             self.line_pitch, self.pixel_pitch = octets | 1, 1
@@ -78,19 +80,31 @@ class Patch:
     def hold(self, threads: int, registers: int) -> None:
         """Have each thread keep as many loads in flight as so many registers take."""
         image = self.image
-        if not self.copy_bytes:
+        if image.copy_bytes:
+            height = self.extents[2]
+            runs = {ceil_div(height, parts) for parts in range(ceil_div(height, _MAX_RUN), 7)}
+            self.run = min(
+                sorted({1, *runs}), key=lambda run: ceil_div(self._starts(run), threads) * (4 + run)
+            )
+        elif not self.copy_bytes:
             words = ceil_div(self.vector * image.fold_vector * image.view.item_bytes, 4)
             rounds = ceil_div(self.tasks, threads)
             self.batches = ceil_div(rounds, max(1, registers // (image.loads * words)))
             self.held = ceil_div(rounds, self.batches)
             self.registers = self.held * image.loads * words
 
+    def _starts(self, run: int) -> int:
+        """How often a place is worked out, if each serves a run of so many rows."""
+        return self.tasks // self.extents[2] * ceil_div(self.extents[2], run)
+
     def place(self, d: int, h: int, w: int, unit: int) -> int:
         """Where a unit lies from the start of a window."""
         step = self.image.reaches[2].step
         dealt = w % step * (self.row // step) + w // step
         pixel = (d * self.extents[2] + h) * self.row + dealt
-        return pixel * self.pixel_pitch + unit * self.unit_pitch
+        return (
+            pixel // 8 if self.line_pitch else pixel * self.pixel_pitch
+        ) + unit * self.unit_pitch
 
     def numbers(self) -> tuple[int, ...]:
         """What patch.cuh's Patch takes, in its order."""
@@ -106,7 +120,7 @@ class Patch:
             *(self.groups, self.units, image.fold, image.fold_gap),
             *(self.row, self.pixel_pitch, self.unit_pitch),
             *(self.copy_bytes, self.vector, self.unit_lanes, self.held),
-            *(image.wrapped, self.panel, image.fold_vector, self.line_pitch),
+            *(image.wrapped, self.panel, image.fold_vector, self.line_pitch, self.run),
         )
 
     @property
@@ -128,7 +142,8 @@ class Patch:
             return moved._replace(l2_bytes=runs.sectors, reads=runs.lines)
         if self.copy_bytes:
             lines = self.tasks if self.unit_pitch > 1 and self.panel == 1 else runs.lines
-            return Work(pipe=8 * warp_tasks, copies=warp_tasks, l2_bytes=runs.sectors, reads=lines)
+            copies = 0.2 * warp_tasks + 0.8 * self._starts(self.run) / 32
+            return Work(pipe=8 * warp_tasks, copies=copies, l2_bytes=runs.sectors, reads=lines)
         apart = image.view.strides[4] * image.reaches[2].skip * image.view.item_bytes
         if image.planar:
             lines = max(1.5 * self.unit_lanes, 32 / max(self.extents[3], 8), apart / 4)

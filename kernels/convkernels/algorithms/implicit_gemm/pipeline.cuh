@@ -12,11 +12,12 @@ INLINE Corner corner_of(int tile, int group, int unit) {
 
 // For each item: `copy` it asynchronously STAGES - 1 items ahead, or `fetch` it into registers
 // (one item ahead if AHEAD) and `deposit` it; then `consume` it. A stage is STAGE_UNITS long.
-// Workers `prepare` while the first item travels. There is at least one item.
+// Workers `prepare` while the first item travels. There is at least one item. With RELIEF, the
+// loaders `finish` each item while the workers consume the next.
 template <bool MOVES, bool WORKS, class Prepare, class Copy, class Fetch, class Deposit,
-          class Consume>
+          class Consume, class Finish>
 INLINE void play_part(Unit* stages, int items, Prepare prepare, Copy copy, Fetch fetch,
-                      Deposit deposit, Consume consume) {
+                      Deposit deposit, Consume consume, Finish finish) {
   constexpr int LEAD = STAGES > 1 ? STAGES - 1 : 1;
   const auto start_copy = [&](uint32 item) {
     if (item < items) copy(item, stages + item % STAGES * STAGE_UNITS);
@@ -37,7 +38,7 @@ INLINE void play_part(Unit* stages, int items, Prepare prepare, Copy copy, Fetch
   for (int item = 0;;) {
     Unit* const stage = stages + uint32(item) % STAGES * STAGE_UNITS;
     if constexpr (MOVES) {
-      deposit(item, stage);
+      if (!RELIEF || item < items) deposit(item, stage);
       await_copies<LEAD - 1>();
       if constexpr (WARPGROUPS) publish_to_mma();
       if (AHEAD && item + 1 < items) fetch(item + 1);
@@ -45,13 +46,15 @@ INLINE void play_part(Unit* stages, int items, Prepare prepare, Copy copy, Fetch
     barrier<0, THREADS>();
     if constexpr (MOVES && STAGES > 1) start_copy(item + LEAD);
     if constexpr (WORKS) consume(item, stage);
-    if (++item == items) break;
+    else if (RELIEF && item > 0) finish(item - 1);
+    if (++item == items + (RELIEF && !WORKS)) break;
     if constexpr (MOVES && !AHEAD) fetch(item);
     if constexpr (STAGES == 1) {
       barrier<0, THREADS>();
       start_copy(item);
     }
   }
+  if constexpr (RELIEF && WORKS) barrier<0, THREADS>();
 }
 
 // Returns whether this thread is a worker.

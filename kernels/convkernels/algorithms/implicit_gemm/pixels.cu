@@ -9,6 +9,7 @@
 // Narrow layers are bound by device memory; wider ones by ldmatrix, at 4 cycles for each row tile
 // and 2 for each column tile of a step.
 
+#include "gate.cuh"
 #include "pipeline.cuh"
 
 using Source = Patch<decltype(SOURCE)>;
@@ -18,6 +19,11 @@ constexpr int BLOCK_COLUMNS = WARP_COLUMNS * COLUMN_TILES * 8;
 constexpr int COLUMN_BLOCKS = ceil_div(RESULT_CHANNELS, BLOCK_COLUMNS);
 // From one of a warp's row tiles to the next, in pixels.
 constexpr int TILES_APART = SLIDE > 1 ? Source::TILE_W : 16;
+
+// The first pixel of a strip: eight pixels in each of a warp's row tiles. A warp has two strips.
+INLINE int strip_start(uint32 strip) {
+  return strip / (TILES_APART / 8) * ROW_TILES * TILES_APART + strip % (TILES_APART / 8) * 8;
+}
 
 #include "outlet.cuh"
 #include "weights.cuh"
@@ -29,8 +35,23 @@ constexpr bool IN_PLACE = STAGED_AT < 0;
 constexpr bool LEAVE_EARLY = !IN_PLACE && CHUNKS == 1;
 constexpr int ALL_PHASES = PHASE_STARTS.size - 1;
 
+// With RELIEF it tells the workers that the last results have left. Otherwise they meet there.
+INLINE Gate& gate() { return *reinterpret_cast<Gate*>(shared_memory<Unit>() + GATE_AT); }
+
+// compute-sanitizer cannot follow a named barrier that the loaders stay out of.
+INLINE void sync_workers(uint32 round) {
+  if constexpr (WORKERS == 32) __syncwarp();
+  else if constexpr (LOADERS == 0) __syncthreads();
+  else gate().arrive(), gate().await(round % 2), __syncwarp();
+}
+
+template <int PHASE> INLINE void leave(const Outlet& outlet, const Sums& sums, uint32 tile) {
+  if constexpr (RELIEF && PHASE == 0) gate().await((tile + 1) % 2), __syncwarp();
+  stage<PHASE>(outlet, sums);
+}
+
 template <int PHASE = 0>
-INLINE void sum_phases(Sums* sums, const Operands& lane, const Outlet& outlet) {
+INLINE void sum_phases(Sums* sums, const Operands& lane, const Outlet& outlet, uint32 tile) {
   constexpr int FIRST = PHASE_STARTS[PHASE], END = PHASE_STARTS[PHASE + 1];
   if (CHUNKS == 1 || FIRST == END) clear(sums[PHASE]);
   // A long window's steps repeat at regular distances, and a loop over those compiles faster.
@@ -44,14 +65,14 @@ INLINE void sum_phases(Sums* sums, const Operands& lane, const Outlet& outlet) {
     for (int i = 0; i < ROW_TILES; ++i) moved.pixels[i] += 16 * PATCH_PERIOD;
     moved.weights += (WARPGROUPS ? 1 : 16) * WEIGHT_PERIOD;
   }
-  if constexpr (LEAVE_EARLY) stage<PHASE>(outlet, sums[PHASE]);
-  if constexpr (PHASE + 1 < ALL_PHASES) sum_phases<PHASE + 1>(sums, lane, outlet);
+  if constexpr (LEAVE_EARLY) leave<PHASE>(outlet, sums[PHASE], tile);
+  if constexpr (PHASE + 1 < ALL_PHASES) sum_phases<PHASE + 1>(sums, lane, outlet, tile);
 }
 
-template <int PHASE = 0> INLINE void stage_phases(const Outlet& outlet, Sums* sums) {
-  stage<PHASE>(outlet, sums[PHASE]);
+template <int PHASE = 0> INLINE void stage_phases(const Outlet& outlet, Sums* sums, uint32 tile) {
+  leave<PHASE>(outlet, sums[PHASE], tile);
   clear(sums[PHASE]);
-  if constexpr (PHASE + 1 < ALL_PHASES) stage_phases<PHASE + 1>(outlet, sums);
+  if constexpr (PHASE + 1 < ALL_PHASES) stage_phases<PHASE + 1>(outlet, sums, tile);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
@@ -68,16 +89,18 @@ implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ fi
   const int first_group = block.next<GROUP_BLOCKS>() * BLOCK_GROUPS, first_tile = block.rest;
   const int lane = threadIdx.x % 32;
   Digits warp{__shfl_sync(~0u, threadIdx.x / 32, 0)};
-  const int across = warp.next<TILES_APART / 16>() * 16;
-  const int pixel = warp.next<WARP_ROWS * 16 / TILES_APART>() * ROW_TILES * TILES_APART + across;
+  const int strip = 2 * warp.next<WARP_ROWS>(), pixel = strip_start(strip);
+  const int second = TILES_APART % 16 ? strip_start(strip + 1) - pixel : 8;
   const int column = warp.next<WARP_COLUMNS>() * COLUMN_TILES * 8;
   const int group = warp.next<BLOCK_GROUPS>();
 
   int windows[ROW_TILES];
 #pragma unroll
-  for (int i = 0; i < ROW_TILES; ++i)
-    windows[i] = Source::window(min(pixel + TILES_APART * i + lane % 16, PIXELS - 1)) +
+  for (int i = 0; i < ROW_TILES; ++i) {
+    const int own = pixel + TILES_APART * i + lane / 8 % 2 * second + lane % 8;
+    windows[i] = Source::window(own < PIXELS ? own : lane % 8 % PIXELS) +
                  group * UNITS * Source::UNIT_PITCH;
+  }
   const int weight_row = group * BLOCK_COLUMNS + column;
 
   const auto corner = [&](uint32 item) {
@@ -95,6 +118,7 @@ implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ fi
   run_pipeline(
       shared, uint32(tiles - first_tile + walkers - 1) / walkers * CHUNKS,
       [&] {
+        if (LOADERS && threadIdx.x == 0) gate().expect(RELIEF ? LOADERS : WORKERS);
         if constexpr (!STREAM && !COPY_WEIGHTS) keep_weights();
 #pragma unroll
         for (int phase = 0; phase < ALL_PHASES; ++phase) clear(sums[phase]);
@@ -117,13 +141,24 @@ implicit_gemm(const Element* __restrict__ source, const Element* __restrict__ fi
         for (int i = 0; i < ROW_TILES; ++i)
           operands.pixels[i] = shared_address(patch) + 16 * windows[i];
         auto* staged = reinterpret_cast<Staged*>(IN_PLACE ? patch : shared + STAGED_AT);
-        const Outlet outlet{staged, opaque(pixel), weight_row, first_group + group,
+        const Outlet outlet{staged, opaque(pixel), second, weight_row, first_group + group,
                             first_channel + column, epilogue};
-        sum_phases(sums, operands, outlet);
+        const uint32 tile = item / CHUNKS;
+        sum_phases(sums, operands, outlet, tile);
         if (item % CHUNKS != CHUNKS - 1) return;
-        if constexpr (IN_PLACE) sync_workers();
-        if constexpr (!LEAVE_EARLY) stage_phases(outlet, sums);
-        sync_workers();
-        drain(result, staged, corner(item), first_channel, epilogue);
+        if constexpr (IN_PLACE) sync_workers(0);
+        if constexpr (!LEAVE_EARLY) stage_phases(outlet, sums, tile);
+        if constexpr (!RELIEF) {
+          sync_workers(IN_PLACE ? 1 : tile);
+          drain(result, staged, corner(item), first_channel, epilogue);
+        }
+      },
+      [&](uint32 item) {
+        if constexpr (RELIEF) {
+          if (item % CHUNKS != CHUNKS - 1) return;
+          const auto* staged = reinterpret_cast<Staged*>(shared + STAGED_AT);
+          drain(result, staged, corner(item), first_channel, epilogue);
+          gate().arrive();
+        }
       });
 }

@@ -1,12 +1,14 @@
 """The forward and data-gradient contractions: how pixels.cu is laid out for a layer."""
 
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from convkernels.algorithms.implicit_gemm.cost import Demand, Work
 from convkernels.algorithms.implicit_gemm.crew import Crew, sum_registers
-from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div, has_warpgroups
+from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div
+from convkernels.algorithms.implicit_gemm.layer import Knobs, knob
 from convkernels.algorithms.implicit_gemm.outlet import Outlet
 from convkernels.algorithms.implicit_gemm.patch import Patch
 from convkernels.algorithms.implicit_gemm.steps import Steps
@@ -19,52 +21,29 @@ if TYPE_CHECKING:
     from convkernels.algorithms.implicit_gemm.pixel_family import PixelLayer
 
 
-class PixelKnobs(NamedTuple):
-    tile_n: int
-    tile_d: int
-    tile_h: int
-    tile_w: int
-    warp_rows: int
-    """Warps that share out a tile's pixels."""
-    warp_columns: int
-    """Warps that share out a group's result channels."""
-    columns: int
-    """A warp's result channels, in eights."""
-    groups: int
-    """A block's groups, each with warps of its own."""
-    units: int
+@dataclass(frozen=True, order=True)
+class PixelKnobs(Knobs):
+    units: int = knob(1, 256)
     """Of each group's summed channels, at a time."""
-    depth: int
-    """How many tiles or chunks are in flight or in use."""
-    weights: int
+    weights: int = knob(0, 3)
     """Bit 0: they travel with each chunk. Bit 1: a first kernel lays them out for the blocks."""
-    fold: int
-    loaders: int
-    """Further warps that only load."""
-    warpgroups: int
-    slide: int = 0
-    """Whether the taps down the window share the pixels that they read."""
-
-    @property
-    def tile(self) -> Tile:
-        return self.tile_n, self.tile_d, self.tile_h, self.tile_w
+    relief: int = knob(0, 1)
+    """Whether the loaders store a tile's results, while the workers go on to the next."""
 
 
 def stacks(tile: Tile, warps: int) -> bool:
-    """Whether a tile cuts into one stack of rows, 16 pixels wide, for each warp."""
-    rows, rest = divmod(prod(tile), 16 * warps)
-    return not rest and tile[3] % 16 == 0 and tile[2] % rows == 0
+    """Whether a tile cuts into strips, eight pixels wide and as high as a warp has row tiles."""
+    return tile[3] % 8 == 0 and tile[2] % ceil_div(prod(tile), 16 * warps) == 0
 
 
 class PixelTiling:
     def __init__(self, layer: "PixelLayer", knobs: PixelKnobs) -> None:
+        layer.check(knobs)
         self.layer, self.knobs = layer, knobs
         self.image = image = layer.image(knobs.fold)
-        warpgroups, columns = bool(knobs.warpgroups), 8 * knobs.warp_columns * knobs.columns
-        if knobs.groups > image.groups or knobs.units > image.units:
-            raise Unavailable("the block is larger than the layer")
-        if warpgroups and (knobs.warp_rows % 4 or not has_warpgroups(layer.form, layer.target)):
-            raise Unavailable("needs Hopper, 16-bit floats and whole warpgroups")
+        warpgroups, columns = bool(knobs.warpgroups), knobs.block_columns
+        if knobs.units > image.units:
+            raise Unavailable("the chunk is larger than the layer")
         if image.fold > 1 and knobs.units < image.units:
             raise Unavailable("a folded window is summed at once")
         self.warps = knobs.warp_rows * knobs.warp_columns * knobs.groups
@@ -80,15 +59,15 @@ class PixelTiling:
         self.steps = Steps(image, knobs.units, slide, each)
         self.patch = Patch(image, knobs.tile, knobs.groups, knobs.units)
         copies = self.patch.copy_bytes > 0
-        self.crew = crew = Crew(
-            layer.target, self.warps, knobs.loaders, knobs.depth, copies, warpgroups
-        )
+        self.crew = crew = Crew(layer.target, self.warps, knobs, copies, bool(knobs.relief))
         self.patch.hold(crew.movers, crew.in_flight)
         share = Share(knobs.groups, columns, knobs.units)
-        self.weights = Weights(
-            layer.filter, image, share, knobs.weights, warpgroups, layer.weights_fit
-        )
-        self.outlet = Outlet(layer.result, knobs.tile, knobs.groups, columns, crew.workers)
+        self.weights = Weights(layer.weights, image, share, knobs.weights, warpgroups)
+        drainers = crew.loaders if knobs.relief else crew.workers
+        # The last warp's second strip may hang over the tile, and is staged all the same.
+        odd = knobs.slide and prod(knobs.tile) // (8 * self.row_tiles) % 2
+        overhang = odd * self.row_tiles * knobs.tile_w
+        self.outlet = Outlet(layer.result, knobs.tile, knobs.groups, columns, drainers, overhang)
         self._allot_shared_memory()
 
         chunked, held = self.weights.chunks > 1, self.patch.registers
@@ -101,6 +80,7 @@ class PixelTiling:
         if not self.weights.copied:
             held += GATHER_REGISTERS * self.weights.stream
             working = max(working, GATHER_REGISTERS)
+        held += self.outlet.registers * knobs.relief
         resident = crew.most_resident(working, held, knobs.depth > 1 or chunked, self.shared_units)
         teams = ceil_div(image.groups, knobs.groups) * ceil_div(layer.result.channels, columns)
         tiles = prod(image.tile_counts(knobs.tile))
@@ -111,16 +91,17 @@ class PixelTiling:
         stages, weights, staged = self.crew.stages, self.weights, self.outlet.size
         patch = ceil_div(self.patch.size, 8) * 8
         stage = patch + weights.stream * weights.size
-        in_place = stages * max(stage, staged) < stages * stage + staged
+        in_place = stages * max(stage, staged) < stages * stage + staged and not self.knobs.relief
         in_place &= len(self.image.phase_taps) == 1 or weights.chunks > 1
         self.stage_units = ceil_div(max(stage, staged * in_place), 8) * 8
         end = stages * self.stage_units
         self.weights_at = patch if weights.stream else end
         end += 0 if weights.stream else weights.chunks * weights.size
         self.staged_at = -1 if in_place else end
-        self.shared_units = end + (0 if in_place else staged)
+        end += 0 if in_place else staged
         # compute-sanitizer takes the half-empty last step of a warpgroup to be a whole one.
-        self.shared_units += 8 * self.knobs.columns * self.knobs.warpgroups
+        self.gate_at = end + 8 * self.knobs.columns * self.knobs.warpgroups
+        self.shared_units = self.gate_at + 1
 
     def demand(self) -> Demand:
         knobs, weights, crew = self.knobs, self.weights, self.crew
@@ -139,10 +120,8 @@ class PixelTiling:
             pipe = pixels + steps * 2 * knobs.columns
             issued = tiles + pipe * (2.3 if self.image.per_unit == 4 else 0.3)
             sums = Work(mmas=tiles, pipe=pipe, instructions=issued)
-        item = Work(instructions=30 * self.warps, items=1, barriers=1 + (crew.stages == 1))
-        tile = (
-            sums.plus(item).plus(self.patch.work()).times(weights.chunks).plus(self.outlet.work())
-        )
+        tile = sums.plus(crew.work()).plus(self.patch.work()).times(weights.chunks)
+        tile = tile.plus(self.outlet.work(crew.relief))
         once = Work(trips=knobs.depth > 1)
         if weights.stream:
             tile = tile.plus(weights.work(crew.movers))
@@ -158,18 +137,15 @@ class PixelTiling:
             raise Unavailable("has too many tiles")
         tensors = self.image.view, self.weights.source(program), layer.result.view
         constants: dict[str, Constant] = {
-            "Element": layer.form.dtype,
             "WIDE": max(view.span for view in (*tensors, layer.filter)) >= 2**30,
             "SOURCE": self.patch.numbers(),
-            "TILES": self.image.tile_counts(knobs.tile)[1:],
-            "WARP_ROWS": knobs.warp_rows,
-            "WARP_COLUMNS": knobs.warp_columns,
             "ROW_TILES": self.row_tiles,
-            "COLUMN_TILES": knobs.columns,
             "BATCH": self.batch,
             "STAGE_UNITS": self.stage_units,
             "WEIGHTS_AT": self.weights_at,
             "STAGED_AT": self.staged_at,
+            "GATE_AT": self.gate_at,
+            **layer.constants(knobs, self.image),
             **self.crew.constants(plan),
             **self.weights.constants(),
             **self.outlet.constants(),

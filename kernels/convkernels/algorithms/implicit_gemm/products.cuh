@@ -24,7 +24,7 @@ struct Operands {
 template <int STEP> INLINE void read_pixels(uint32 (&a)[4], const Operands& lane, int fragment) {
   constexpr int FIRST = PATCH_PLACES[2 * STEP], SECOND = PATCH_PLACES[2 * STEP + 1];
   const uint32 row = lane.pixels[SLIDE > 1 ? 0 : fragment];
-  const int place = FIRST + (SLIDE > 1 ? fragment * Source::ROW * Source::PIXEL_PITCH : 0);
+  const int place = FIRST + (SLIDE > 1 ? fragment * Source::ROW_PITCH : 0);
   if constexpr (SECOND >= 0) {
     load_matrices<Source::LINES>(a, row + lane.pixel_half * 16 * (SECOND - FIRST) + 16 * place);
   } else {
@@ -46,7 +46,7 @@ template <int STEP> INLINE void multiply(Sums& sums, const Operands& lane) {
   uint32 b[SLIDE][COLUMN_TILES][2];
 #pragma unroll
   for (int tap = 0; tap < SLIDE; ++tap) {
-    read_columns<false>(b[tap], row + 16 * tap * SLIDE_PITCH, 8 * COLUMN_PITCH);
+    read_columns<TURNED>(b[tap], row + 16 * tap * SLIDE_PITCH, 8 * COLUMN_PITCH);
 #pragma unroll
     for (int j = 0; j < COLUMN_TILES; ++j) {
       if (APART<STEP> == 0) b[tap][j][1] = 0;
@@ -81,8 +81,8 @@ INLINE void start_batch(Tile& sums, const Fragments* a, const Operands& lane) {
     const uint32 start = lane.weights + WEIGHTS_OF<STEP> + tap * SLIDE_PITCH;
 #pragma unroll
     for (int i = 0; i < ROW_TILES; ++i)
-      start_mma<Element, false>(sums[i], a[0][i * ROW_STEP + tap],
-                                matrix_descriptor(start, APART<STEP>, 8));
+      start_mma<Element, TURNED>(sums[i], a[0][i * ROW_STEP + tap],
+                                 matrix_descriptor(start, APART<STEP>, 8));
   }
   if constexpr (STEP + 1 < END) start_batch<STEP + 1, END>(sums, a + 1, lane);
 }

@@ -1,13 +1,14 @@
 """What both kernels' families share: which layers they take, and the search for tilings."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 from convkernels.algorithms.contract import Algorithm, Offer
-from convkernels.algorithms.implicit_gemm.cost import Demand, estimate_us, rival_us
-from convkernels.algorithms.implicit_gemm.geometry import MAX_FOLDED, ceil_div, merged_groups
+from convkernels.algorithms.implicit_gemm.cost import estimate_us, rival_us
+from convkernels.algorithms.implicit_gemm.geometry import merged_groups
+from convkernels.algorithms.implicit_gemm.layer import Knobs, Layer
 from convkernels.errors import Unavailable
 from convkernels.floor import floor_us
 from convkernels.form import Axis, Form, Views
@@ -22,50 +23,13 @@ _WORTH_US = (0, 10, 60)
 # A wide layer is a library's: its tiles fit, and Hopper's own instructions are half as fast again.
 _WIDE_CHANNELS = 128
 
-TILE_PARAMETERS = {
-    **dict.fromkeys(("tile_n", "tile_d", "tile_h", "tile_w"), range(1, 2049)),
-    **dict.fromkeys(("warp_rows", "warp_columns", "groups"), range(1, 17)),
-    "depth": range(1, 5),
-    "columns": range(1, 17),
-    "fold": range(2),
-    "loaders": range(0, 9, 4),
-    "warpgroups": range(2),
-}
-
-Knobs = Any
-"""A family's NamedTuple of parameters."""
-
-
-class Tiling(Protocol):
-    """One set of knobs, worked out for a layer."""
-
-    def demand(self) -> Demand: ...
-
-    def launch(self, program: Program) -> None: ...
-
-
-class Layer(Protocol):
-    """A form on given views, as one of the kernels sees it."""
-
-    target: Target
-
-    def tiling(self, knobs: Knobs) -> Tiling:
-        """Raises Unavailable."""
-
-    def kind(self, knobs: Knobs) -> object:
-        """Tilings of different kinds are too far apart for a walk from one to reach the other."""
-
-    def seeds(self) -> Iterable[Knobs]: ...
-
-    def neighbours(self, knobs: Knobs) -> Iterable[Knobs]: ...
-
 
 class TiledAlgorithm(Algorithm):
     devices = ("cuda",)
-    knobs: Any
+    knobs: type[Knobs]
 
     @abstractmethod
-    def layer(self, form: Form, views: Views, target: Target) -> Layer: ...
+    def layer(self, form: Form, views: Views, target: Target) -> Layer[Any]: ...
 
     def check(self, form: Form, target: Target) -> None:
         if target.architecture < 80:
@@ -98,30 +62,21 @@ class TiledAlgorithm(Algorithm):
             # Each one tried costs a compilation, which a short layer repays less.
             worth = time_us >= _WORTH_US[rank] if rank < len(_WORTH_US) else False
             close = time_us < min(1.25 * ranked[0][0], others_us * (0.95 if rank else 1.05))
-            yield Offer(Variant.of(self.name, **knobs._asdict()), hopeful and worth and close)
+            yield Offer(Variant.of(self.name, **vars(knobs)), hopeful and worth and close)
 
     def refine(self, form: Form, target: Target, leader: Variant) -> list[Variant]:
         layer = self.layer(form, form.views(), target)
         around = set(layer.neighbours(self.knobs(**leader.parameters)))
         timed = sorted((_estimate_us(layer, knobs), knobs) for knobs in around)
         return [
-            Variant.of(self.name, **knobs._asdict())
+            Variant.of(self.name, **vars(knobs))
             for time_us, knobs in timed[:_REFINEMENTS]
-            if time_us < float("inf") and self.takes(knobs._asdict())
+            if time_us < float("inf") and self.takes(vars(knobs))
         ]
 
     def lower(self, program: Program, form: Form, views: Views, variant: Variant) -> None:
         layer = self.layer(form, views, program.target)
         layer.tiling(self.knobs(**variant.parameters)).launch(program)
-
-
-def folds(form: Form) -> list[int]:
-    """Whether to try folding a window's row into the channels: where that saves a third."""
-    channels, width = form.y_per_group if form.result == "x" else form.x_per_group, form.axes[2]
-    folded = channels * width.window
-    saves = 3 * ceil_div(folded, 8) <= 2 * width.window * ceil_div(channels, 8)
-    phased = form.result == "x" and width.stride > 1
-    return [1, 0] if saves and folded <= MAX_FOLDED and not phased else [0]
 
 
 def _is_wide(form: Form) -> bool:
@@ -132,7 +87,7 @@ def _is_wide(form: Form) -> bool:
     return narrowest > _WIDE_CHANNELS * (2 if odd else 1)
 
 
-def _estimate_us(layer: Layer, knobs: Knobs) -> float:
+def _estimate_us(layer: Layer[Any], knobs: Knobs) -> float:
     try:
         return estimate_us(layer.tiling(knobs).demand(), layer.target)
     except Unavailable:
@@ -147,7 +102,8 @@ def _ranked(
     layer = family.layer(form, form.views(), Target.model_validate_json(target_json))
     times = {knobs: _estimate_us(layer, knobs) for knobs in layer.seeds()}
     visited = set()
-    leaders = {layer.kind(knobs): knobs for knobs in sorted(times, key=lambda k: -times[k])}
+    # These kinds are too far apart for a walk from one to reach another.
+    leaders = {(k.warpgroups, k.slide): k for k in sorted(times, key=lambda k: -times[k])}
     runners_up = sorted(times, key=times.__getitem__)[1:2] if len(leaders) == 1 else []
     for knobs in (*leaders.values(), *runners_up):
         while thorough and knobs not in visited and times[knobs] < float("inf"):
@@ -160,13 +116,13 @@ def _ranked(
     distinct = {times[knobs]: knobs for knobs in sorted(times, reverse=True)}
     feasible = sorted(time for time in distinct if time < float("inf"))
     scores = {distinct[time]: time for time in feasible[: 5 * _OFFERS]}
-    scores = {knobs: time for knobs, time in scores.items() if family.takes(knobs._asdict())}
+    scores = {knobs: time for knobs, time in scores.items() if family.takes(vars(knobs))}
     chosen: list[tuple[float, Knobs]] = []
     while scores and len(chosen) < _OFFERS:
         best = min(scores, key=scores.__getitem__)
         chosen.append((times[best], best))
         del scores[best]
         for knobs in scores:
-            differences = sum(ours != theirs for ours, theirs in zip(knobs, best, strict=True))
+            differences = len(vars(knobs).items() - vars(best).items())
             scores[knobs] = max(scores[knobs], times[knobs] * (1 + 0.2 / differences**1.5))
     return chosen

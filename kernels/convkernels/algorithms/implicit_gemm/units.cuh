@@ -11,11 +11,6 @@ constexpr int PER_UNIT = 16 / sizeof(Element), PER_WORD = 4 / sizeof(Element);
 constexpr int THREADS = WORKERS + LOADERS, MOVERS = LOADERS ? LOADERS : WORKERS;
 INLINE int mover() { return opaque(threadIdx.x) - (THREADS - MOVERS); }
 
-INLINE void sync_workers() {
-  if constexpr (WORKERS == 32) __syncwarp();
-  else barrier<1, WORKERS>();
-}
-
 // Takes a mixed-radix number apart, fastest digit first.
 struct Digits {
   uint32 rest;

@@ -2,6 +2,9 @@
 //
 // Strides say which of the filter's two channel axes is summed over, and undo a flip. Groups too
 // narrow for a unit are merged into one, with zeros off the diagonal.
+//
+// Where the kept channels are the contiguous ones, each block of 8 by 8 is copied as it lies,
+// TURNED, and the tensor cores' loads transpose it.
 
 #include "units.cuh"
 
@@ -24,10 +27,12 @@ struct WeightTask {
     const int unit = index / UNIT_STEP % UNITS;
     const int group = index / (BLOCK_COLUMNS * TAPS * UNITS) % BLOCK_GROUPS;
     const int chunk = STREAM || CHUNKS == 1 ? 0 : index / CHUNK_TASKS;
-    const uint32 kept = share.column + column, member = MERGE > 1 ? kept / KEPT : 0;
+    const uint32 kept = share.column + (TURNED ? column / 8 * 8 : column);
+    const uint32 member = MERGE > 1 ? kept / KEPT : 0;
     place = chunk * WEIGHT_UNITS + (group * BLOCK_COLUMNS + column) * COLUMN_PITCH +
             (tap * UNITS + unit) * WEIGHT_PITCH;
     first = ((share.chunk + chunk) * UNITS + unit) * PER_UNIT - member * SUMMED;
+    if constexpr (TURNED) first += column % 8;
     valid = kept < RESULT_CHANNELS && share.group + group < Source::GROUPS;
     offset = Offset((share.group + group) * MERGE + member) * WEIGHT_GROUP_STRIDE +
              Offset(kept - member * KEPT) * WEIGHT_KEPT_STRIDE +
@@ -53,7 +58,7 @@ INLINE void load_weights(Unit* shared, const Element* filter, int thread, Share 
     for (int index = thread; index < TASKS; index += COUNT) {
       const WeightTask task(index, share);
       const bool valid = task.valid && uint32(task.first) < SUMMED;
-      const Element* from = filter + (task.offset + task.first);
+      const Element* from = filter + (task.offset + Offset(task.first) * WEIGHT_SUMMED_STRIDE);
       copy_async<16, true>(shared + task.place, from, valid);
     }
   } else {

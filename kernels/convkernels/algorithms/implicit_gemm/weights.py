@@ -4,7 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from convkernels.algorithms.implicit_gemm.cost import Work
-from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Image, ceil_div
+from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Image, ceil_div, widest
 from convkernels.errors import Unavailable
 from convkernels.program import Constant, Program
 from convkernels.steps.copy import copy
@@ -22,17 +22,27 @@ class Share(NamedTuple):
     units: int
 
 
+class Filter:
+    def __init__(self, view: View) -> None:
+        """`view` is by group, result channel, summed channel and tap."""
+        self.view = view
+        self.straight = widest(view, 2) * view.item_bytes == UNIT_BYTES
+        self.turned = not self.straight and view.item_bytes == 2 and widest(view, 1) == 8
+        """Whether cp.async can take units of summed channels, or else of result channels."""
+
+
 class Weights:
     def __init__(
-        self, view: View, image: Image, share: Share, mode: int, warpgroups: bool, fit: bool
+        self, whole: Filter, image: Image, share: Share, mode: int, warpgroups: bool
     ) -> None:
-        """`view` is by group, result channel, summed channel and tap. `fit`: for cp.async."""
+        view = whole.view
         self.view, self.image, self.share = view, image, share
         self.stream, self.relaid = bool(mode & 1), bool(mode & 2)
         self.merge = view.shape[0] // image.groups
         if self.relaid and (image.fold > 1 or self.merge > 1):
             raise Unavailable("folded or merged weights keep their layout")
-        self.copied = self.relaid or (fit and image.fold == 1)
+        self.turned = whole.turned and image.fold == 1 and not self.relaid
+        self.copied = self.relaid or self.turned or (whole.straight and image.fold == 1)
         self.chunks = ceil_div(image.units, share.units)
         columns, summed = share.groups * share.columns, image.taps * share.units
         if warpgroups:
@@ -52,7 +62,8 @@ class Weights:
         if self.relaid:
             return Work(pipe=units / 8, copies=units / 256, l2_bytes=nbytes, reads=units / 8)
         if self.copied:
-            reads = units / min(8, self.share.units * (self.image.taps if self.chunks == 1 else 1))
+            run = self.share.units * (self.image.taps if self.chunks == 1 else 1)
+            reads = units / (min(4, self.share.columns / 8) if self.turned else min(8, run))
             return Work(pipe=units / 4, copies=units / 32, l2_bytes=nbytes, reads=2 * reads)
         batches = 1 + self.stream * (self.chunks - 1)
         trips = batches * ceil_div(units // batches, 6 * threads)
@@ -102,6 +113,7 @@ class Weights:
             "MERGE": self.merge,
             "STREAM": self.stream,
             "RELAID": self.relaid,
+            "TURNED": self.turned,
             "COPY_WEIGHTS": self.copied,
             "WEIGHT_UNITS": self.size,
             "COLUMN_PITCH": self.column_pitch,
