@@ -10,6 +10,7 @@ from convkernels.algorithms.implicit_gemm.pixel_family import ImplicitGemm
 from convkernels.algorithms.naive import Naive
 from convkernels.algorithms.products.gemm import Gemm, Im2col
 from convkernels.algorithms.products.planar import PlanarGemm
+from convkernels.algorithms.products.sequence import SequenceGemm
 from convkernels.algorithms.products.tap_gemm import TapGemm
 from convkernels.algorithms.rewrites.block_pixels import BlockPixels
 from convkernels.algorithms.rewrites.crop import Crop
@@ -35,6 +36,7 @@ def register(family: Algorithm | Rewrite) -> None:
 register(DepthwiseBanded())
 register(Depthwise())
 register(PlanarGemm())
+register(SequenceGemm())
 register(Gemm())
 register(ImplicitGemm())
 register(ImplicitGemmFilter())

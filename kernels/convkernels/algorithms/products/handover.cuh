@@ -1,35 +1,59 @@
-// Barriers in shared memory, by which the warps that copy hand stages to those that multiply.
+// How the warps that copy hand stages to those that multiply, within a block or a cluster of them.
 
-#include "hardware.cuh"
+#include "gate.cuh"
 
-struct Gate {
-  uint64 state;
+// Starts a copy of the first `bytes` of 16 aligned ones. The rest become zeros.
+INLINE void copy_part_async(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(shared)), "l"(global), "r"(bytes) : "memory");
+}
 
-  INLINE void expect(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;"
-                 :: "r"(shared_address(this)), "r"(arrivals) : "memory");
-  }
+// Neighbouring blocks in a cluster of CLUSTER run at the same time, and reach each other's memory.
+#define CLUSTERED __cluster_dims__(CLUSTER, 1, 1)
 
-  INLINE void arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
-  }
+INLINE uint32 address_in_block(const void* shared, uint32 block) {
+  uint32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address) : "r"(shared_address(shared)), "r"(block));
+  return address;
+}
 
-  // Arrives later, once all the copies that this thread has started are done.
-  INLINE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
-                 :: "r"(shared_address(this)) : "memory");
-  }
+INLINE void sync_cluster() {
+  if constexpr (CLUSTER == 1) __syncthreads();
+  else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
 
-  // Until the round of this parity is complete; round -1 is from the start. A wait of many seconds
-  // can only be a fault, so it ends the kernel.
-  INLINE void await(int parity) {
-    for (uint32 tries = 0;; ++tries) {
-      uint32 open;
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; "
-                   "selp.u32 %0, 1, 0, p; }"
-                   : "=r"(open) : "r"(shared_address(this)), "r"(parity) : "memory");
-      if (open) return;
-      if (tries == 1 << 26) __trap();
-    }
+// At this gate's like in a block of the cluster.
+INLINE void arrive_in(int block, Gate& gate) {
+  if constexpr (CLUSTER == 1) gate.arrive();
+  else asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
+                    :: "r"(address_in_block(&gate, block)) : "memory");
+}
+
+// Starts the copy engine on aligned, contiguous bytes, and arrives once they are there. The blocks
+// of a cluster all want the same bytes, so each fetches a share for all.
+INLINE void copy_in_bulk(void* shared, const void* global, int bytes, Gate& gate) {
+  const int share = bytes / CLUSTER, first = blockIdx.x % CLUSTER * share;
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+               :: "r"(shared_address(&gate)), "r"(bytes) : "memory");
+#define BULK_COPY(FORM, BLOCKS)                                                           \
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" FORM   \
+               " [%0], [%1], %2, [%3]" BLOCKS ";"                                         \
+               :: "r"(shared_address(shared) + first),                                    \
+                  "l"(static_cast<const char*>(global) + first), "r"(share),              \
+                  "r"(shared_address(&gate)), "h"((unsigned short)((1 << CLUSTER) - 1))   \
+               : "memory")
+  if constexpr (CLUSTER == 1) BULK_COPY("", "");
+  else BULK_COPY(".multicast::cluster", ", %4");
+}
+
+// A stage, and the parity of the times that the stages have gone round.
+struct Cursor {
+  int stage, round;
+
+  INLINE Cursor(uint32 steps) : stage(steps % STAGES), round(steps / STAGES % 2) {}
+  INLINE int previous() const { return stage ? stage - 1 : STAGES - 1; }
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, round ^= 1;
   }
 };

@@ -43,7 +43,11 @@ class PlanarGemm(Algorithm):
     devices = ("cuda",)
     dtypes = ("float16", "bfloat16")
     layouts = ("channels_first",)
-    parameters: ClassVar = {"rows": (64, 128, 192, 256), "columns": (128, 192, 256)}
+    parameters: ClassVar = {
+        "rows": (64, 128, 192, 256),
+        "columns": (128, 192, 256),
+        "trial": range(256),
+    }
 
     def check(self, form: Form, target: Target) -> None:
         if target.architecture != 90:
@@ -60,7 +64,7 @@ class PlanarGemm(Algorithm):
         ranked = sorted(TILINGS.values(), key=lambda t: estimate_us(form, target, t, _length(form)))
         pays = _can_beat_cublas(form)
         for rank, tiling in enumerate(ranked[: _OFFERED if pays else 1]):
-            variant = Variant.of(self.name, rows=tiling.rows, columns=tiling.columns)
+            variant = Variant.of(self.name, rows=tiling.rows, columns=tiling.columns, trial=0)
             yield Offer(variant, pays and rank == 0)
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
@@ -71,6 +75,9 @@ class PlanarGemm(Algorithm):
         tiling = TILINGS.get((variant["rows"], variant["columns"]))
         if not tiling:
             raise Unavailable("has no such tile")
+        tiling = tiling._replace(
+            trial=variant["trial"], stages=variant["trial"] // 16 or tiling.stages
+        )
         planar = _Planar(program, form, views, tiling)
         if form.result == "w":
             planar.backward_filter()
@@ -107,6 +114,8 @@ class _Planar:
         self.program, self.form, self.views, self.tiling = program, form, views, tiling
         self.pixels, self.terms = prod(form.along("y")), form.x_per_group * form.taps
         self.pointwise, self.length = _is_pointwise(form), _length(form)
+        if tiling.trial & 4 and self.length % 8 == 4:
+            self.length += 4
         self.w = views["w"].flip(2, 3, 4) if form.flip else views["w"]
 
     def towards_pixels(self) -> None:
@@ -138,7 +147,8 @@ class _Planar:
         features, windows = self._factor(views["y"], 1, self.length), self._windows()
         shape = form.y_per_group, self.terms
         pieces = self.tiling.pieces(*shape, features.run, program.target.sm_count)
-        direct = pieces == 1 and self.w == form.views()["w"]
+        together = bool(self.tiling.trial & 2) and pieces in (2, 4, 8) and self.tiling.teams == 1
+        direct = (pieces == 1 or together) and self.w == form.views()["w"]
         sums = (
             self.w.merge(1, 4).broadcast(0)
             if direct
@@ -147,7 +157,9 @@ class _Planar:
         fused = form.bias == "channel" and form.bias_operand == "y"
         row_sums = program.scratch("float32", [pieces, form.y_per_group]) if fused else None
         operands = features, windows, Lines(sums.narrow(0, 0, 1), self.terms)
-        launch(program, form, views, self.tiling, operands, pieces, row_sums)
+        launch(
+            program, form, views, self.tiling, operands, pieces, row_sums, pieces if direct else 1
+        )
         if not direct:
             sum_partials(program, sums.split(2, *self.w.shape[1:]), self.w)
         if row_sums:
@@ -167,7 +179,11 @@ class _Planar:
         """[sample, *line, *position], where it lies if it can be copied four bytes at a time."""
         with suppress(Unavailable):
             lines = Lines(tensor.merge(1 + line_axes, len(tensor.shape) - 1), length)
-            if lines.view.shape[2] == length and lines.view.strides[2] == 1 and lines.width > 1:
+            if (
+                (lines.view.shape[2] == length or lines.alternates)
+                and lines.view.strides[2] == 1
+                and lines.width > 1
+            ):
                 return lines
         return self._gathered(tensor, line_axes, length, [])
 

@@ -34,13 +34,28 @@ class Lines(NamedTuple):
         return gcd(view.alignment // view.item_bytes, self.length, view.shape[2], *steps)
 
     @property
+    def alternates(self) -> bool:
+        """Whether it takes accesses of 8 bytes, but every other line would take 16."""
+        aligned = gcd(self.view.alignment // 2, self.length, self.view.strides[0]) == 8
+        return aligned and self.width == 4
+
+    @property
     def run(self) -> int:
         return self.view.shape[0] * self.length
 
     @property
     def fields(self) -> tuple[int, ...]:
         (samples, lines, stored), (sample_stride, pitch, _) = self.view.shape, self.view.strides
-        return lines, self.length, stored, samples, self.width, pitch, sample_stride
+        return (
+            lines,
+            self.length,
+            stored,
+            samples,
+            self.width,
+            pitch,
+            sample_stride,
+            self.alternates,
+        )
 
 
 class Tiling(NamedTuple):
@@ -48,6 +63,7 @@ class Tiling(NamedTuple):
     columns: int
     teams: int
     stages: int
+    trial: int = 0
 
     @property
     def warpgroups(self) -> int:
@@ -107,6 +123,7 @@ def launch(
     operands: tuple[Lines, Lines, Lines],
     pieces: int = 1,
     row_sums: View | None = None,
+    cluster: int = 1,
 ) -> None:
     """c = a @ b, with the form's epilogue. The form's op says how the factors' lines run."""
     a, b, c = operands
@@ -126,6 +143,11 @@ def launch(
         "WARPGROUPS": tiling.warpgroups,
         "TILES_DOWN": -(-c.view.shape[1] // tiling.rows),
         "TILES_ACROSS": -(-c.run // tiling.columns),
+        "CLUSTER": cluster,
+        "DEFERS": bool(tiling.trial & 1)
+        and (tiling.teams, tiling.warpgroups, pieces, c.view.item_bytes) == (1, 2, 1, 2)
+        and tiles > program.target.sm_count,
+        "TRIAL": tiling.trial & 8,
         "PIECES": pieces,
         "STEPS": steps_for(b.run if form.result == "w" else b.view.shape[1], pieces),
     }
