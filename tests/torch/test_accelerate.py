@@ -7,7 +7,8 @@ from copy import deepcopy
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from convtune import Client, InvalidProblem, Problem
@@ -169,10 +170,26 @@ def test_a_bad_option_is_named(option):
         accelerate(single(), image(), **option)
 
 
+def test_one_rank_of_ddp(url, place, tmp_path):
+    backend = "nccl" if place == "cuda" else "gloo"
+    distributed.init_process_group(backend, f"file://{tmp_path}/meeting", rank=0, world_size=1)
+    try:
+        model, plain, example, report = twins(network, url, place, "last")
+        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        for _ in range(2):
+            assert_same(step(wrapped, example), step(plain, example))
+    finally:
+        distributed.destroy_process_group()
+    assert (report.replayed, report.fallbacks) == (22, {})
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("banned", "left"), [("cudnn", "direct"), ("direct", "cudnn")])
 def test_side_streams_and_cuda_graphs(cuda_server, banned, left):
     with Client(cuda_server.url) as client:
+        # A fast tuning may skip either family.
+        keys = [line.key for line in twins(network, client, "cuda", "last")[3].lines]
+        client.wait(client.tune([Problem.from_key(key) for key in keys], effort="full"))
         ban = client.ban(banned)
         try:
             model, plain, example, report = twins(network, client, "cuda", "last")

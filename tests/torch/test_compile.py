@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from convtune.torch import accelerate
@@ -26,6 +27,25 @@ def test_inductor_under_autocast(url, place):
         model, plain, example, report = twins(single, url, place, "last")
         compiled = torch.compile(model, fullgraph=True)
         assert_same(step(model, example, compiled), step(plain, example), 0.05)
+    assert (report.replayed, report.fallbacks) == (2, {})
+
+
+def test_equal_blocks_share_one_graph(cpu_server):
+    model, plain, example, report = twins(
+        lambda: nn.Sequential(*single(), *(Functional() for _ in range(3))), cpu_server.url
+    )
+    counter = CompileCounterWithBackend("aot_eager")
+    for block in model[1:]:
+        block.compile(fullgraph=True, backend=counter)
+    assert_same(step(model, example), step(plain, example))
+    assert (counter.frame_count, report.replayed) == (1, 20)
+
+
+def test_compiled_autograd(cpu_server):
+    model, plain, example, report = twins(single, cpu_server.url)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        ours = step(model, example)
+    assert_same(ours, step(plain, example))
     assert (report.replayed, report.fallbacks) == (2, {})
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -64,15 +64,44 @@ def test_a_broadcast_gradient(url, place):
     assert report.replayed == 2
 
 
-def test_double_backward(url, place):
-    model, plain, example, report = twins(network, url, place)
+@pytest.mark.parametrize("change", [Tensor.bfloat16, lambda saved: saved[:1]])
+def test_a_saved_tensor_that_comes_back_changed_never_reaches_a_plan(url, place, change):
+    model, _, example, report = twins(single, url, place)
+    with torch.autograd.graph.saved_tensors_hooks(change, lambda saved: saved):
+        output = model(example)
+    with pytest.raises(RuntimeError):
+        output.sum().backward()
+    assert report.fallbacks == {"a tensor changed its shape, dtype or device": 1}
+
+
+def test_fx_traces_through_a_module_that_calls_a_convolution(cpu_server):
+    model, plain, example, _ = twins(network, cpu_server.url)
+    assert_same(step(model, example, torch.fx.symbolic_trace(model)), step(plain, example))
+
+
+def test_a_gradient_that_has_no_memory(url, place):
+    model, _, example, _ = twins(single, url, place)
+    step(model, example)
+    model.zero_grad()
+    output = model(example)
+    output.backward(torch._efficientzerotensor(output.shape, device=place))
+    assert not model[0].weight.grad.any()
+
+
+@pytest.mark.parametrize("cast", [False, True])
+def test_double_backward(url, place, cast):
+    autocast = torch.autocast(place, torch.bfloat16, enabled=cast)
+    with autocast:
+        model, plain, example, report = twins(network, url, place)
 
     def penalty(each):
         x = example.clone().requires_grad_()
-        (slope,) = torch.autograd.grad(each(x).sin().sum(), x, create_graph=True)
+        with autocast:
+            output = each(x).float()
+        (slope,) = torch.autograd.grad(output.sin().sum(), x, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), list(each.parameters()))
 
-    assert_same(penalty(model), penalty(plain), 1e-3)
+    assert_same(penalty(model), penalty(plain), 0.1 if cast else 1e-3)
     assert report.fallbacks == {"double backward": 4}
 
 
@@ -109,6 +138,7 @@ def _batched_gradient(model, example):
 )
 def test_transforms_and_tracers(cpu_server, use):
     model, plain, example, report = twins(single, cpu_server.url)
+    model(example)  # A call that has found its plan before must be looked at again.
     assert_same([use(model, example).detach()], [use(plain, example).detach()])
     assert report.fallbacks
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from convkernels.errors import InvalidProblem, Unavailable
 from convkernels.problem import Problem
@@ -15,6 +16,8 @@ DTYPES: dict[Dtype, torch.dtype] = {
     "float16": torch.float16,
     "bfloat16": torch.bfloat16,
 }
+PLAIN = (Tensor, Parameter, type(None))
+"""The types of tensor that a plan may take: a subclass can mean anything."""
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 Arguments = tuple[Any, ...]

@@ -9,7 +9,7 @@ from convtune.torch.plans import Entry, Mode
 # A smaller gain is within the noise of one short race.
 MIN_GAIN, MIN_GAIN_US = 0.03, 1.0
 # Stands in for the measured overhead where a job must not depend on its own timings.
-ASSUMED_OVERHEAD_US = 40.0
+ASSUMED_OVERHEAD_US = 100.0
 
 
 class Verdict(NamedTuple):

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from convtune.torch.calls import Arguments, geometry_of
-from convtune.torch.router import PLAIN, Router
+from convtune.torch.calls import PLAIN, Arguments, geometry_of
+from convtune.torch.router import Router
 
 Call = tuple[Tensor, Tensor, Tensor | None, Arguments]
 _STOCK: tuple[Any, ...] = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -55,6 +55,8 @@ def call_of(function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         return None
     read, axes = _FUNCTIONS[function]
     input, weight, bias, arguments = read(*args, **kwargs)
+    if not isinstance(input, Tensor) or not isinstance(weight, Tensor):  # A proxy of torch.fx.
+        return None
     if axes is not None and weight.dim() != axes:
         return None
     return input, weight, bias, tuple([tuple(a) if isinstance(a, list) else a for a in arguments])
@@ -118,15 +120,15 @@ def patch_stock(module: nn.Module, router: Router, name: str, kept: Collection[o
     modes_active = torch._C._is_torch_function_mode_enabled
 
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        output = None
+        compiling, output = is_compiling(), None
+        if not compiling and kept and type(input) is Tensor and input.shape in kept:
+            return stock(self, input, weight, bias)
         arguments = (self.stride, self.padding, self.dilation, False, 0, self.groups)
         if self.padding_mode != "zeros":
-            if not is_compiling():
+            if not compiling:
                 router.counts.fallbacks["padding_mode was changed after accelerate"] += 1
-        elif is_compiling():
+        elif compiling:
             output = _in_graph(input, weight, bias, arguments, name)
-        elif kept and type(input) is Tensor and input.shape in kept:
-            pass
         elif not (modes_active() and _heard()):
             output = convolve(input, weight, bias, arguments)
         return stock(self, input, weight, bias) if output is None else output

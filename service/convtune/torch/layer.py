@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from convkernels.problem import Problem
 from convkernels.vocabulary import Op
-from convtune.torch.calls import deterministic, geometry_for, memory_format, tf32_allowed
+from convtune.torch.calls import DTYPES, deterministic, geometry_for, memory_format, tf32_allowed
+from convtune.torch.replay import Mismatch
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -41,7 +43,7 @@ class Layer:
         self._forward = runs.get("forward")
         self._data, self._filter = runs.get("backward_data"), runs.get("backward_filter")
         self._counts, self._reproducible = counts, reproducible
-        self._format = memory_format(problem)
+        self.format, self.dtype = memory_format(problem), DTYPES[problem.dtype]
         self._tf32 = problem.compute == "tf32"
         self._bias_shape = problem.output[1:2] if problem.bias else None
 
@@ -62,10 +64,8 @@ class Layer:
         if create_graph:
             self._counts.fallbacks["double backward"] += 1
         elif (data and self._data) or (filter and self._filter):
-            # Each op would make these copies again.
-            grad_output = grad_output.contiguous(memory_format=self._format)
-            if filter:
-                input = input.contiguous(memory_format=self._format)
+            if data and filter:  # Each op would make this copy again.
+                grad_output = grad_output.contiguous(memory_format=self.format)
             if data and self._data:
                 grad_input = self._try(self._data, grad_output, input, weight)
                 data = grad_input is None
@@ -104,6 +104,8 @@ class Layer:
 def _reason(error: Exception) -> str:
     if isinstance(error, ValueError) and "aligned" in str(error):
         return "misaligned view"
+    if isinstance(error, Mismatch):
+        return "a tensor changed its shape, dtype or device"
     if isinstance(error, torch.OutOfMemoryError):
         return "out of memory"
     # Without its figures, so that the reasons stay few.
@@ -112,20 +114,34 @@ def _reason(error: Exception) -> str:
 
 
 class _Convolution(torch.autograd.Function):
-    """Saves what PyTorch's convolution saves, so that a checkpoint may recompute with either."""
+    """Saves what PyTorch's convolution saves, so that a checkpoint may recompute with either.
+
+    It makes autocast's copies of the weight and bias itself, which spares each a node of its own.
+    Autograd converts a gradient to its tensor's dtype anyway.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer
     ) -> Tensor:
-        ctx.layer = layer
+        source, dtype = None, layer.dtype
+        if weight.dtype is not dtype:
+            source, weight = weight, weight.to(dtype=dtype)
+        ctx.own = layer, source
+        if bias is not None and bias.dtype is not dtype:
+            bias = bias.to(dtype=dtype)
         ctx.save_for_backward(input, weight)
         return layer.forward(input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        wanted, create_graph = ctx.needs_input_grad, torch.is_grad_enabled()
-        return *ctx.layer.backward(grad_output, *ctx.saved_tensors, wanted, create_graph), None
+        (layer, source), (input, weight) = ctx.own, ctx.saved_tensors
+        backward, create_graph = layer.backward, is_grad_enabled()
+        if create_graph and source is not None:
+            weight = weight + (source - source.detach()).to(weight.dtype)  # The missing node.
+        if is_dynamo_compiling():  # Compiled autograd would free tensors whose address is in use.
+            backward = torch.compiler.disable(backward)  # type: ignore[no-untyped-call]
+        return *backward(grad_output, input, weight, ctx.needs_input_grad, create_graph), None
 
 
 # Skips the Python half of `Function.apply`, which serves functorch: that never gets here.

@@ -1,28 +1,35 @@
 """Router: from a call in a running job to its Layer, or back to PyTorch."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from copy import deepcopy
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_autocast_dtype, is_grad_enabled
 from torch.autograd import forward_ad
-from torch.nn import Parameter
 
 from convkernels.errors import Unavailable
 from convkernels.problem import Problem
 from convkernels.vocabulary import Op
 from convtune.torch import calls
-from convtune.torch.calls import Arguments, autocast_dtype, tf32_allowed
+from convtune.torch.calls import PLAIN, Arguments, tf32_allowed
+from convtune.torch.guards import Guard, guard_like, never
 from convtune.torch.layer import Counts, Layer, differentiable
 
 MAX_ROUTES = 4096
-PLAIN = (Tensor, Parameter, type(None))
 
 
-class Route(NamedTuple):
-    layer: Layer | None
+@dataclass(slots=True)
+class Route:
+    """Where a call goes, and how to know the next one like it."""
+
+    layer: Layer | None = None
     fallback: str | None = None
     """A reason to count. A layer that was left to PyTorch on purpose has none."""
+    fits: Guard = never
+    state: object = None
+    tf32: bool | None = None
+    """PyTorch's flag, where it matters."""
 
 
 class Router:
@@ -43,7 +50,8 @@ class Router:
         self.place, self.counts, self.on_unseen = place, counts, on_unseen
         self.layers = {layer.problem.key: layer for layer in layers}
         self._kind, self._known, self._strided = place.type, frozenset(known), frozenset(strided)
-        self._routes: dict[object, Route] = {}
+        self._routes: dict[object, list[Route]] = {}
+        self._route_count = 0
         self._shapes = {layer.problem.input for layer in self.layers.values()}
         self._listening = True
 
@@ -51,47 +59,31 @@ class Router:
         self, input: Tensor, weight: Tensor, bias: Tensor | None, arguments: Arguments
     ) -> Tensor | None:
         """The output, or None to let PyTorch make the call."""
-        if type(input) not in PLAIN or type(weight) not in PLAIN or type(bias) not in PLAIN:
-            return self._fall_back("tensor subclass")
-        if (
-            torch._C._len_torch_dispatch_stack()
-            or torch._C._are_functorch_transforms_active()
-            or torch._C._is_tracing()
-            or forward_ad._current_level >= 0
-        ):
-            return self._fall_back("under a tracer, dispatch mode or function transform")
-        cast, grad = autocast_dtype(self._kind), torch.is_grad_enabled()
+        tensors = (input, weight) if bias is None else (input, weight, bias)
+        grad, cast = is_grad_enabled(), get_autocast_dtype(self._kind)
+        state = arguments, bias is None, grad, cast, forward_ad._current_level
         try:
-            input_dtype, weight_dtype = input.dtype, weight.dtype
-            signature = (
-                (input.shape, input.stride(), input_dtype, input.device, input.requires_grad),
-                (weight.shape, weight.stride(), weight_dtype, weight.device, weight.requires_grad),
-                None if bias is None else (bias.shape, bias.dtype, bias.device),
-                arguments,
-                cast,
-                grad,
-                (cast or input_dtype) is torch.float32 and tf32_allowed(self._kind),
-            )
-            route = self._routes.get(signature)
+            for route in self._routes.get(input.shape, ()):
+                if (
+                    route.state == state
+                    and route.fits(*tensors)
+                    and (route.tf32 is None or route.tf32 == tf32_allowed(self._kind))
+                ):
+                    break
+            else:
+                route = self._learn(tensors, arguments, state)
         except (AttributeError, RuntimeError, TypeError):
-            return self._fall_back("not a dense tensor, or invalid arguments")
-        if route is None:
-            if len(self._routes) >= MAX_ROUTES:
-                self._routes.clear()
-            route = self._routes[signature] = self._find(input, weight, bias, arguments)
-        layer, fallback = route
-        if layer is None:
-            return self._fall_back(fallback) if fallback else None
-        if cast is not None:
-            if input_dtype is not cast:
-                input = input.to(dtype=cast)
-            if weight_dtype is not cast:
-                weight = weight.to(dtype=cast)
-            if bias is not None:
-                bias = bias.to(dtype=cast)
+            route = Route(fallback="not a dense tensor, or invalid arguments")
+        if (layer := route.layer) is None:
+            if route.fallback:
+                self.counts.fallbacks[route.fallback] += 1
+            return None
+        if input.dtype is not layer.dtype:
+            # One copy for autocast and the layout, which the filter gradient then finds done too.
+            input = input.to(dtype=layer.dtype, memory_format=layer.format)
         if grad:
             return differentiable(input, weight, bias, layer)
-        return layer.forward(input, weight, bias)
+        return layer.forward(*calls.autocast(input, weight, bias))
 
     def is_known(self, problem: Problem, ops: Iterable[Op]) -> bool:
         """If not, the ops that are new are passed on to be tuned for the next run."""
@@ -100,25 +92,44 @@ class Router:
             self._listening = self.on_unseen(unseen)
         return problem.key in self._known
 
+    def _learn(self, tensors: tuple[Tensor, ...], arguments: Arguments, state: object) -> Route:
+        input, weight, bias = tensors[0], tensors[1], tensors[2] if tensors[2:] else None
+        if any(type(tensor) not in PLAIN for tensor in tensors):
+            return Route(fallback="tensor subclass")
+        if (
+            torch._C._len_torch_dispatch_stack()
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._is_tracing()
+            or forward_ad._current_level >= 0
+        ):
+            return Route(fallback="under a tracer, dispatch mode or function transform")
+        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
+            return Route(fallback="not a dense tensor")
+        route = self._find(input, weight, bias, arguments)
+        route.fits, route.state = guard_like(*tensors), deepcopy(state)
+        if (calls.autocast_dtype(self._kind) or input.dtype) is torch.float32:
+            route.tf32 = tf32_allowed(self._kind)
+        if self._route_count >= MAX_ROUTES:
+            self._routes, self._route_count = {}, 0
+        self._routes.setdefault(input.shape, []).append(route)
+        self._route_count += 1
+        return route
+
     def _find(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, arguments: Arguments
     ) -> Route:
         if input.device != self.place:
-            return Route(None, "another device")
+            return Route(fallback="another device")
         if not self._listening and input.shape not in self._shapes:
-            return Route(None, "unseen shape")  # Spares a job of endless shapes the work below.
+            return Route(fallback="unseen shape")  # Spares a job of endless shapes the work below.
         geometry = calls.geometry_of(weight.shape[2:], arguments)
         try:
             problem = calls.problem_of(*calls.autocast(input, weight, bias), geometry)
         except Unavailable as reason:
-            return Route(None, str(reason))
+            return Route(fallback=str(reason))
         if not self.is_known(problem, calls.needed_ops(input, weight, bias)):
-            return Route(None, "unseen shape")
+            return Route(fallback="unseen shape")
         layer = self.layers.get(problem.key)
         if layer and problem.key not in self._strided and not calls.is_dense(input):
-            return Route(None, "strided view")
+            return Route(fallback="strided view")
         return Route(layer)
-
-    def _fall_back(self, reason: str) -> Tensor | None:
-        self.counts.fallbacks[reason] += 1
-        return None

@@ -44,7 +44,8 @@ class Trial:
     """Use it inside `on_stream_zero`. Raises Unavailable for a problem that PyTorch lacks."""
 
     def __init__(self, problem: Problem, device: Device, place: torch.device) -> None:
-        self.problem, self._device, self._geometry = problem, device, geometry_for(problem)
+        self.problem, self._device = problem, device
+        pytorch = pytorch_op(problem, bool(problem.bias))
         generator = torch.Generator(place).manual_seed(0)
         dtype, layout = DTYPES[problem.dtype], memory_format(problem)
 
@@ -61,7 +62,7 @@ class Trial:
             self._tensors = input, weight, random(problem.output[1:2]) if problem.bias else None
         else:
             self._tensors = random(problem.output, 0.25), input, weight
-        self.pytorch = self._pytorch(bool(problem.bias))
+        self.pytorch = partial(pytorch, *self._tensors)
         device.synchronize()
         start = perf_counter()
         self._expected = _tensors(self.pytorch())
@@ -70,7 +71,7 @@ class Trial:
         """PyTorch's first call, in which `cudnn.benchmark` searches."""
 
     def pytorch_without_bias(self) -> Run:
-        run = self._pytorch(bias=False)
+        run = partial(pytorch_op(self.problem, bias=False), *self._tensors)
         run()
         return run
 
@@ -96,23 +97,23 @@ class Trial:
                     taken.append(self._device.time(run))
         return [Timing(*map(median, zip(*taken, strict=True))) for taken in timings]
 
-    def _pytorch(self, bias: bool) -> Run:
-        aten, op = torch.ops.aten, self.problem.op
-        if op == "forward":
-            input, weight, values = self._tensors
-            arguments = input, weight, values if bias else None, *self._geometry
-            return partial(aten.convolution.default, *arguments)
-        mask = [op == "backward_data", op == "backward_filter", op == "backward_filter" and bias]
-        sizes = self.problem.output[1:2] if bias else None
 
-        def run() -> list[Tensor]:
-            gradients = aten.convolution_backward.default(
-                *self._tensors, sizes, *self._geometry, mask
-            )
-            # Some backends also return gradients that the mask leaves out.
-            return [gradient for gradient, wanted in zip(gradients, mask, strict=True) if wanted]
+def pytorch_op(problem: Problem, bias: bool) -> Callable[..., Any]:
+    """PyTorch's own op, which takes and returns what `Replay.run` does."""
+    aten, geometry, op = torch.ops.aten, geometry_for(problem), problem.op
+    convolve, differentiate = aten.convolution.default, aten.convolution_backward.default
+    sizes, data = problem.output[1:2] if bias else None, op == "backward_data"
+    mask = [data, not data, bias and not data]
 
-        return run
+    def forward(input: Tensor, weight: Tensor, values: Tensor | None) -> Any:
+        return convolve(input, weight, values if bias else None, *geometry)
+
+    def backward(*tensors: Tensor) -> Any:
+        # Some backends also return gradients that the mask leaves out.
+        grad_input, grad_weight, grad_bias = differentiate(*tensors, sizes, *geometry, mask)
+        return grad_input if data else (grad_weight, grad_bias if bias else None)
+
+    return forward if op == "forward" else backward
 
 
 def _tensors(result: Any) -> list[Tensor]:
