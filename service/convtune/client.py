@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
 
-from pydantic import ValidationError
-
-from convkernels.errors import ConvtuneError, InvalidProblem
+from convkernels.errors import ConvtuneError
 from convkernels.problem import Problem
 from convkernels.variant import Attribute, Variant
-from convtune import schemas
 from convtune.connection import Connection, exception_for
+from convtune.schemas import (
+    ALGORITHM_HEADER,
+    JSON_LINES,
+    SAFETENSORS,
+    TIME_HEADER,
+    requests,
+    responses,
+)
 from convtune.workloads import Workload
 
 if TYPE_CHECKING:
@@ -28,8 +33,8 @@ ProblemLike = Problem | str | Mapping[str, Any]
 """A problem, its key, or its fields."""
 Problems = ProblemLike | Workload | Iterable[ProblemLike]
 """A mapping may also be `{"problems": [...]}` or a workload file's content."""
-Request = TypeVar("Request", bound=schemas.Request)
-Page = TypeVar("Page", schemas.Problems, schemas.Pins, schemas.Bans)
+Request = TypeVar("Request", bound=requests.Request)
+Page = TypeVar("Page", responses.Problems, responses.Pins, responses.Bans)
 
 
 class Where(TypedDict, total=False):
@@ -86,22 +91,22 @@ class Client:
     def close(self) -> None:
         self._http.close()
 
-    def tune(self, problems: Problems, **options: Unpack[TuneOptions]) -> schemas.Job:
+    def tune(self, problems: Problems, **options: Unpack[TuneOptions]) -> responses.Job:
         """Submit a job, and return once it has finished or `wait` seconds (0) have passed."""
-        given = _checked(schemas.TuneOptions, options)
+        given = _checked(requests.TuneOptions, options)
         body = _body(problems)
-        return self._http.call(schemas.Job, "POST", "/tune", given.query(), body, given.wait)
+        return self._http.call(responses.Job, "POST", "/tune", given.query(), body, given.wait)
 
-    def job(self, id: str, wait: float = 0) -> schemas.Job:
+    def job(self, id: str, wait: float = 0) -> responses.Job:
         query = {"wait": wait or None}
-        return self._http.call(schemas.Job, "GET", _job_path(id), query, wait_s=wait)
+        return self._http.call(responses.Job, "GET", _job_path(id), query, wait_s=wait)
 
     def wait(
         self,
-        job: schemas.Job | str,
+        job: responses.Job | str,
         timeout_s: float | None = None,
-        on_progress: Callable[[schemas.Job], object] | None = None,
-    ) -> schemas.Job:
+        on_progress: Callable[[responses.Job], object] | None = None,
+    ) -> responses.Job:
         """Follow a job until it has finished or the time is up: see `finished` and `status`."""
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
         job = self.job(job) if isinstance(job, str) else job
@@ -113,31 +118,31 @@ class Client:
                 return job
             job = self.job(job.id, wait=min(POLL_S, left_s))
 
-    def cancel(self, job: schemas.Job | str) -> schemas.Job:
+    def cancel(self, job: responses.Job | str) -> responses.Job:
         path = _job_path(job if isinstance(job, str) else job.id)
-        return self._http.call(schemas.Job, "DELETE", path)
+        return self._http.call(responses.Job, "DELETE", path)
 
     def best(
         self, problem: ProblemLike, *, any_layout: bool = False, **wishes: Unpack[Wishes]
-    ) -> schemas.Answer:
+    ) -> responses.Answer:
         """With `any_layout`, the answer is for the faster plain layout that has been tuned."""
         query = _best_query(wishes, any_layout) | {"key": _problem(problem).key}
-        return self._http.call(schemas.Answer, "GET", "/best", query)
+        return self._http.call(responses.Answer, "GET", "/best", query)
 
     def best_many(
         self, problems: Problems, *, any_layout: bool = False, **wishes: Unpack[Wishes]
-    ) -> list[schemas.Answer | ConvtuneError]:
+    ) -> list[responses.Answer | ConvtuneError]:
         """In one call, for each problem in order, its answer or the error that `best` raises."""
         query, body = _best_query(wishes, any_layout), _body(problems)
         if body.get("problems") == []:
             return []
-        outcomes = self._http.call(schemas.Answers, "POST", "/best", query, body).answers
-        return [exception_for(o) if isinstance(o, schemas.Error) else o for o in outcomes]
+        outcomes = self._http.call(responses.Answers, "POST", "/best", query, body).answers
+        return [exception_for(o) if isinstance(o, responses.Error) else o for o in outcomes]
 
-    def results(self, problem: ProblemLike, **where: Unpack[Where]) -> schemas.Results:
+    def results(self, problem: ProblemLike, **where: Unpack[Where]) -> responses.Results:
         """Every candidate that was tried, fastest first."""
-        query = _checked(schemas.Where, where).query() | {"key": _problem(problem).key}
-        return self._http.call(schemas.Results, "GET", "/results", query)
+        query = _checked(requests.Where, where).query() | {"key": _problem(problem).key}
+        return self._http.call(responses.Results, "GET", "/results", query)
 
     def run(
         self,
@@ -147,36 +152,37 @@ class Client:
         algorithm: Variant | str | None = None,
         scales: Mapping[str, float] | str | None = None,
         **wishes: Unpack[Wishes],
-    ) -> schemas.RunResult:
+    ) -> responses.RunResult:
         """Compute on a worker. Tensors have their layout's own axis order, and come back as NumPy
         arrays. Floats are rounded to the problem's dtype."""
-        from convtune import tensor_files  # NumPy is slow to import, and only this needs it.
+        # NumPy is slow to import, and only this call needs it.
+        from convtune.tensor_files import unpack
+        from convtune.tensors import as_inputs, safetensors_header
 
         problem = _problem(problem)
         options = {"algorithm": algorithm, "scales": scales, **wishes}
-        query = _checked(schemas.RunOptions, options).query() | {"key": problem.key}
-        content = tensor_files.pack(tensor_files.as_inputs(problem, tensors))
-        with self._http.send(
-            "POST", "/run", query, content, schemas.SAFETENSORS, SLOW_CALL_S
-        ) as response:
-            return schemas.RunResult(
-                tensors=tensor_files.unpack(response.data),
-                algorithm=Variant.parse(response.headers[schemas.ALGORITHM_HEADER]),
-                time_us=float(response.headers[schemas.TIME_HEADER]),
+        query = _checked(requests.RunOptions, options).query() | {"key": problem.key}
+        inputs = as_inputs(problem, tensors)
+        content = [memoryview(safetensors_header(problem, inputs)), *inputs.values()]
+        with self._http.send("POST", "/run", query, content, SAFETENSORS, SLOW_CALL_S) as response:
+            return responses.RunResult(
+                tensors=unpack(response.data),
+                algorithm=Variant.parse(response.headers[ALGORITHM_HEADER]),
+                time_us=float(response.headers[TIME_HEADER]),
             )
 
-    def problems(self, device: str | None = None) -> Iterator[schemas.TunedProblem]:
-        for page in self._pages(schemas.Problems, "/problems", {"device": device}):
+    def problems(self, device: str | None = None) -> Iterator[responses.TunedProblem]:
+        for page in self._pages(responses.Problems, "/problems", device):
             yield from page.problems
 
-    def algorithms(self) -> list[schemas.Family]:
-        return self._http.call(schemas.Families, "GET", "/algorithms").algorithms
+    def algorithms(self) -> list[responses.Family]:
+        return self._http.call(responses.Families, "GET", "/algorithms").algorithms
 
-    def devices(self) -> list[schemas.Device]:
-        return self._http.call(schemas.Devices, "GET", "/devices").devices
+    def devices(self) -> list[responses.Device]:
+        return self._http.call(responses.Devices, "GET", "/devices").devices
 
-    def workers(self) -> list[schemas.Worker]:
-        return self._http.call(schemas.Workers, "GET", "/workers").workers
+    def workers(self) -> list[responses.Worker]:
+        return self._http.call(responses.Workers, "GET", "/workers").workers
 
     def pin(
         self,
@@ -185,13 +191,13 @@ class Client:
         *,
         device: str | None = None,
         reason: str | None = None,
-    ) -> schemas.Pin:
+    ) -> responses.Pin:
         fields = {"algorithm": algorithm, "device": device, "reason": reason}
-        pin = _checked(schemas.NewPin, {"problem": _problem(problem).key, **fields})
-        return self._http.call(schemas.Pin, "POST", "/pins", body=pin)
+        pin = _checked(requests.NewPin, {"problem": _problem(problem).key, **fields})
+        return self._http.call(responses.Pin, "POST", "/pins", body=pin)
 
-    def pins(self) -> list[schemas.Pin]:
-        return [pin for page in self._pages(schemas.Pins, "/pins", {}) for pin in page.pins]
+    def pins(self, device: str | None = None) -> list[responses.Pin]:
+        return [pin for page in self._pages(responses.Pins, "/pins", device) for pin in page.pins]
 
     def unpin(self, id: int) -> None:
         with self._http.send("DELETE", f"/pins/{id:d}"):
@@ -204,15 +210,15 @@ class Client:
         device: str | None = None,
         versions: Mapping[str, str] | str | None = None,
         reason: str | None = None,
-    ) -> schemas.Ban:
+    ) -> responses.Ban:
         """A bare name bars its whole family. Without `device`, the ban holds on every device."""
         bare = isinstance(algorithm, str) and algorithm.isidentifier()
         fields = {"device": device, "versions": versions, "reason": reason}
-        ban = _checked(schemas.NewBan, {"family" if bare else "algorithm": algorithm, **fields})
-        return self._http.call(schemas.Ban, "POST", "/bans", body=ban)
+        ban = _checked(requests.NewBan, {"family" if bare else "algorithm": algorithm, **fields})
+        return self._http.call(responses.Ban, "POST", "/bans", body=ban)
 
-    def bans(self) -> list[schemas.Ban]:
-        return [ban for page in self._pages(schemas.Bans, "/bans", {}) for ban in page.bans]
+    def bans(self, device: str | None = None) -> list[responses.Ban]:
+        return [ban for page in self._pages(responses.Bans, "/bans", device) for ban in page.bans]
 
     def unban(self, id: int) -> None:
         with self._http.send("DELETE", f"/bans/{id:d}"):
@@ -223,33 +229,28 @@ class Client:
         with self._http.send("GET", "/export", stream=True) as response:
             yield from response.stream(2**16)
 
-    def import_(self, lines: "bytes | os.PathLike[str] | str | IO[bytes]") -> schemas.Imported:
+    def import_(self, lines: "bytes | os.PathLike[str] | str | IO[bytes]") -> responses.Imported:
         """Merge an export, given as its bytes, its path, or a binary file that can seek."""
         if isinstance(lines, os.PathLike | str):
             with Path(lines).open("rb") as file:
                 return self.import_(file)
-        with self._http.send(
-            "POST", "/import", None, lines, schemas.JSON_LINES, SLOW_CALL_S
-        ) as response:
-            return self._http.parse(schemas.Imported, response)
+        with self._http.send("POST", "/import", None, lines, JSON_LINES, SLOW_CALL_S) as response:
+            return self._http.parse(responses.Imported, response)
 
-    def _pages(self, model: type[Page], path: str, query: Mapping[str, object]) -> Iterator[Page]:
-        page = self._http.call(model, "GET", path, query)
+    def _pages(self, model: type[Page], path: str, device: str | None) -> Iterator[Page]:
+        page = self._http.call(model, "GET", path, {"device": device})
         yield page
         while page.next:
-            page = self._http.call(model, "GET", path, {**query, "after": page.next})
+            page = self._http.call(model, "GET", path, {"device": device, "after": page.next})
             yield page
 
 
 def _checked(model: type[Request], fields: Mapping[str, object]) -> Request:
-    try:
-        return model.model_validate({k: v for k, v in fields.items() if v is not None})
-    except ValidationError as error:
-        raise InvalidProblem.of(error) from None
+    return model.parse({name: value for name, value in fields.items() if value is not None})
 
 
 def _best_query(wishes: Wishes, any_layout: bool) -> dict[str, str]:
-    return _checked(schemas.Wishes, wishes).query() | ({"layout": "any"} if any_layout else {})
+    return _checked(requests.Wishes, wishes).query() | ({"layout": "any"} if any_layout else {})
 
 
 def _job_path(id: str) -> str:

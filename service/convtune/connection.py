@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from urllib3.exceptions import HTTPError, MaxRetryError
 
 from convkernels.errors import ConvtuneError, InvalidProblem, Refusal, RefusalCode
-from convtune.schemas import Error
+from convtune.schemas.responses import Error
 
 CONNECT_TIMEOUT_S = 5.0
 MAX_RETRY_AFTER_S = 60
@@ -99,19 +99,22 @@ class Connection:
         method: str,
         path: str,
         query: Mapping[str, object] | None = None,
-        content: bytes | IO[bytes] | None = None,
+        content: bytes | list[memoryview] | IO[bytes] | None = None,
         content_type: str = "application/json",
         wait_s: float = 0,
         stream: bool = False,
     ) -> Iterator[urllib3.BaseHTTPResponse]:
         """A successful response. `wait_s` is how long the service may take on top of the usual."""
         given = {name: value for name, value in (query or {}).items() if value is not None}
+        headers = self._headers | ({} if content is None else {"Content-Type": content_type})
+        if isinstance(content, list):  # Else urllib3 copies each part into a chunk.
+            headers["Content-Length"] = str(sum(map(len, content)))
         try:
             response = self._pool.urlopen(
                 method,
                 self.url + path + (f"?{urlencode(given)}" if given else ""),
                 body=content,
-                headers=self._headers | ({} if content is None else {"Content-Type": content_type}),
+                headers=headers,
                 timeout=urllib3.Timeout(
                     connect=min(self._timeout_s, CONNECT_TIMEOUT_S), read=self._timeout_s + wait_s
                 ),

@@ -7,7 +7,7 @@ from convtune.terminal import note, printable, progress
 
 if TYPE_CHECKING:
     from convtune.client import Client
-    from convtune.schemas import Job
+    from convtune.schemas.responses import Job
 
 
 def follow(client: "Client", job: "Job", subject: str, timeout_s: float | None = None) -> "Job":

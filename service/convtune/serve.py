@@ -1,6 +1,7 @@
 """`convtune serve`: the front end, and beside it a worker for each device of this machine."""
 
 import logging
+from types import FrameType
 
 import uvicorn
 
@@ -12,6 +13,18 @@ from convtune.worker.supervisor import Supervisor
 
 _log = logging.getLogger(__name__)
 _LAST_REQUESTS_S = 5
+
+
+class _Server(uvicorn.Server):
+    """uvicorn keeps a signal until its last request ends, but Ctrl-C stops the workers at once."""
+
+    def __init__(self, config: uvicorn.Config, supervisor: Supervisor) -> None:
+        super().__init__(config)
+        self._supervisor = supervisor
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._supervisor.stopping.set()
+        super().handle_exit(sig, frame)
 
 
 def serve(settings: Settings) -> None:
@@ -37,4 +50,4 @@ def serve(settings: Settings) -> None:
             proxy_headers=False,
             timeout_graceful_shutdown=_LAST_REQUESTS_S,
         )
-        uvicorn.Server(config).run([listener])
+        _Server(config, supervisor).run([listener])

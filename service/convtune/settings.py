@@ -15,12 +15,11 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from convkernels.errors import InvalidProblem
+from convtune.text_values import ByteCount, words
+
 Port = Annotated[int, Field(ge=0, le=65535)]
-Names = Annotated[
-    tuple[str, ...],
-    NoDecode,
-    BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v),
-]
+Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(words)]
 
 
 def _default_database() -> str:
@@ -55,15 +54,15 @@ class Settings(BaseSettings):
     """Allows reading."""
     no_worker: bool = False
     """`serve` starts only the front end."""
-    cache_bytes: ByteSize = ByteSize(64 * 2**20)
+    cache_bytes: ByteCount = ByteSize(64 * 2**20)
     """The bound on a front end's cached answers."""
 
-    max_body_bytes: ByteSize = ByteSize(32 * 2**20)
+    max_body_bytes: ByteCount = ByteSize(32 * 2**20)
     """Of any request but /import and /run with safetensors."""
-    max_import_bytes: ByteSize = ByteSize(8 * 2**30)
-    max_upload_bytes: ByteSize = ByteSize(512 * 2**20)
+    max_import_bytes: ByteCount = ByteSize(8 * 2**30)
+    max_upload_bytes: ByteCount = ByteSize(512 * 2**20)
     """Of a file given to the dashboard; an ONNX model carries its weights."""
-    max_tensor_bytes: ByteSize = ByteSize(4 * 2**30)
+    max_tensor_bytes: ByteCount = ByteSize(4 * 2**30)
     """Of the inputs and outputs of one /run, together."""
     max_problems: PositiveInt = 50_000
     """In one request."""
@@ -106,7 +105,7 @@ class Settings(BaseSettings):
     @model_validator(mode="after")
     def _allows_missed_heartbeats(self) -> Self:
         if self.worker_timeout_s < 3 * self.heartbeat_s:
-            raise ValueError("worker_timeout_s must be at least three times heartbeat_s")
+            raise InvalidProblem("worker_timeout_s", "must be at least three heartbeats")
         return self
 
 

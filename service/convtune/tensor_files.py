@@ -1,4 +1,4 @@
-"""Named NumPy arrays to and from safetensors, bfloat16 included, and the files that hold them."""
+"""Files of named arrays: safetensors (bfloat16 included), JSON and `.npz`."""
 
 import json
 from collections.abc import Mapping
@@ -9,15 +9,14 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import ArrayLike
+from pydantic_core import to_json
 
-from convkernels.arrays import NUMPY_DTYPES, Array, rounded
+from convkernels.arrays import NUMPY_DTYPES, Array
 from convkernels.errors import InvalidProblem
-from convkernels.problem import Problem
-from convkernels.vocabulary import SPELLINGS
+from convtune.tensors import CODES, as_lists
 
-# safetensors names a dtype as our keys do, in capitals. NumPy's defaults are read too.
-_DTYPES = {SPELLINGS[name][0].upper(): dtype for name, dtype in NUMPY_DTYPES.items()}
-_DTYPES |= {"F64": np.dtype(np.float64), "I64": np.dtype(np.int64)}
+_DTYPES = {CODES[name]: dtype for name, dtype in NUMPY_DTYPES.items()}
+_DTYPES |= {"F64": np.dtype(np.float64), "I64": np.dtype(np.int64)}  # NumPy's defaults.
 
 
 def pack(tensors: Mapping[str, Array]) -> bytes:
@@ -35,31 +34,6 @@ def unpack(content: bytes) -> dict[str, Array]:
     return tensors
 
 
-def as_inputs(problem: Problem, tensors: Mapping[str, ArrayLike]) -> dict[str, Array]:
-    """Each tensor in its dtype. Floats are rounded; integers have to fit."""
-    if tensors.keys() != problem.inputs.keys():
-        raise InvalidProblem("tensors", f"must be {list(problem.inputs)}, not {list(tensors)}")
-    inputs = {}
-    for name, tensor in problem.inputs.items():
-        try:
-            given = np.asarray(tensors[name])
-            if given.dtype.kind in "OSUc":
-                given = np.asarray(given.astype(str), np.float64)  # JSON spells NaN as text.
-        except ValueError:
-            raise InvalidProblem(f"tensors.{name}", "is not an array of real numbers") from None
-        inputs[name] = rounded(given, tensor.dtype)
-        if inputs[name].dtype.kind == "i" and not np.array_equal(inputs[name], given):
-            raise InvalidProblem(f"tensors.{name}", f"has values that are not {tensor.dtype}")
-    return inputs
-
-
-def as_lists(tensors: Mapping[str, Array]) -> dict[str, object]:
-    return {
-        name: (array if array.dtype.kind == "i" else array.astype(np.float64)).tolist()
-        for name, array in tensors.items()
-    }
-
-
 def read(path: Path) -> Mapping[str, ArrayLike]:
     """From a `.json` object of nested lists, an `.npz` archive, or safetensors."""
     try:
@@ -73,3 +47,11 @@ def read(path: Path) -> Mapping[str, ArrayLike]:
         raise
     except (ValueError, TypeError, EOFError, BadZipFile, safetensors.SafetensorError) as error:
         raise InvalidProblem(str(path), f"does not hold tensors by name: {error}") from None
+
+
+def write(path: Path, tensors: Mapping[str, Array]) -> None:
+    """As `.json`, or else as safetensors."""
+    if path.suffix.lower() == ".json":
+        path.write_bytes(to_json(as_lists(tensors), inf_nan_mode="strings"))
+    else:
+        path.write_bytes(pack(tensors))

@@ -36,6 +36,8 @@ def print_json(value: object) -> None:
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A title that starts with `>` aligns its column to the right. Empty columns are left out."""
     cells = [["" if cell is None else printable(cell) for cell in row] for row in rows]
+    if not cells:
+        return
     used = [index for index in range(len(columns)) if any(row[index] for row in cells)]
     titles = [columns[index] for index in used]
     cells = [[row[index] for index in used] for row in cells]

@@ -2,7 +2,7 @@ import pytest
 
 from convkernels.variant import Variant
 from convtune.api import chooser
-from convtune.schemas import Wishes
+from convtune.schemas.requests import Wishes
 from tests.api.staging import made_up_target, stage
 from tests.servers import wait_for
 

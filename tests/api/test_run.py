@@ -13,7 +13,8 @@ from convkernels.measure.reference import logical, reference
 from convkernels.problem import Problem
 from convkernels.variant import Variant
 from convtune.schemas import ALGORITHM_HEADER, SAFETENSORS, TIME_HEADER
-from convtune.tensor_files import as_lists, pack, unpack
+from convtune.tensor_files import pack, unpack
+from convtune.tensors import as_lists
 from tests.problems import random_problem
 from tests.servers import serve, wait_for
 

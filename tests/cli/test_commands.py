@@ -22,7 +22,6 @@ def test_tune_then_best_and_results(convtune):
     listed = convtune.json("results", answer["key"])["results"]
     assert answer["time_us"] == listed[0]["time_us"]
     assert len(convtune("results", *shape).stdout.splitlines()) == 2 + len(listed)
-    assert convtune.json("best", *shape, "--layout", "any")["key"] == answer["key"]
     contradiction = ("--require", "naive", "--require", "reproducible", "--exclude", "naive")
     assert "attribute_mismatch" in convtune.error("best", *shape, *contradiction, code=1)
 
@@ -54,7 +53,17 @@ def test_run_reads_and_writes_tensor_files(convtune, tmp_path):
     output = tensor_files.unpack((tmp_path / "out.safetensors").read_bytes())["output"]
     assert (output.dtype.name, output.tolist()) == ("bfloat16", [[[12, 23, 34]]])
     assert "1x1x3" in convtune("run", key).stdout
-    assert "tensors: must be" in convtune.error("run", key, "--tensors", "out.safetensors", code=2)
+    unread = convtune.error("run", key, "--tensors", "out.safetensors", code=2)
+    assert "tensors.output: is not read here; expected input (bfloat16 [1, 1, 4])" in unread
+    np.savez(tmp_path / "in.npz", **tensors | {"filter": output[..., :2]})  # It loses bfloat16.
+    assert "tensors.filter: has dtype" in convtune.error("run", key, "--tensors", "in.npz", code=2)
+
+
+def test_any_layout_tunes_both_and_picks_the_faster(convtune):
+    key = "fwd.f32.nchw.i1x3x21.f2x3x2"
+    assert convtune.json("tune", key, "--layout", "any")["done"] == 2
+    times_us = [convtune.json("best", key, "--layout", one)["time_us"] for one in ("nchw", "nhwc")]
+    assert convtune.json("best", key, "--layout", "any")["time_us"] == min(times_us)
 
 
 def test_pins_and_bans_are_added_listed_and_removed(convtune):
@@ -63,6 +72,7 @@ def test_pins_and_bans_are_added_listed_and_removed(convtune):
     pin = convtune.json("pin", key, "--algorithm", "naive", "--reason", "an audit")
     assert convtune.json("best", key)["source"] == "pinned"
     assert "an audit" in convtune("pin").stdout
+    assert "'abacus' is not one of" in convtune.error("pin", "--device", "abacus", code=2)
     ban = convtune.json("ban", "naive")
     try:
         assert "naive (every variant)" in convtune("ban").stdout

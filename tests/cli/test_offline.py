@@ -68,12 +68,29 @@ def test_options_change_a_key(offline):
         ("tune missing.csv", 2, "missing.csv: is neither a file nor a shipped network"),
         ("results resnet50", 2, "takes one, not 68"),
         ("import missing.jsonl", 2, "missing.jsonl: No such file"),
+        ("run --input 1000x512x512x512 --filter 512x512x1x1", 2, "its tensors take 1000.0 GiB"),
         ("serve --port 99999", 2, "--port: "),
         (f"best {KEY}", 1, "Start one with `convtune serve`"),
     ],
 )
 def test_a_failure_is_one_line_and_an_exit_code(offline, arguments, code, message):
     assert message in offline.error(*arguments.split(), code=code)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "message"),
+    [
+        ("CONVTUNE_CACHE_BYTES", "2,5GB", "CONVTUNE_CACHE_BYTES: '2,5GB' is not a size"),
+        ("CONVTUNE_HEARTBEAT_S", "100", "CONVTUNE_WORKER_TIMEOUT_S: must be at least three"),
+    ],
+)
+def test_a_bad_setting_is_named(offline, setting, value, message):
+    offline.variables[setting] = value
+    assert message in offline.error("doctor", "--database", "new.db", code=2)
+
+
+def test_a_batch_that_the_file_overrules_is_pointed_out(offline):
+    assert "no layer has batch 32" in offline("tune", "resnet50", "--batch", 32, "--dry-run").stderr
 
 
 def test_a_failed_export_leaves_the_earlier_one(offline, tmp_path):

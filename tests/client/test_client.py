@@ -53,8 +53,23 @@ def test_run_scales_and_refuses_what_does_not_fit_int8(client):
     scaled = client.run(key, tensors, scales={"input": 0.5, "output": 2})
     assert scaled.tensors["output"].tolist() == [[[3, 6]]]
     for value in (128, 0.5):
-        with pytest.raises(InvalidProblem, match=r"tensors\.filter: has values that are not int8"):
+        with pytest.raises(InvalidProblem, match=r"tensors\.filter: holds values that int8 cannot"):
             client.run(key, tensors | {"filter": [[[value]]]})
+
+
+@pytest.mark.parametrize(
+    ("weights", "fault"),
+    [
+        ([[[True]]], "is not a rectangular array of numbers"),
+        (np.ones((1, 1, 1), complex), "has dtype complex128"),
+        (np.ones((1, 1, 1), "datetime64[s]"), "has dtype datetime64[s]"),
+        (np.ones((1, 1)), "has shape [1, 1]"),
+    ],
+)
+def test_run_names_a_wrong_tensor_as_the_service_does(client, weights, fault):
+    with pytest.raises(InvalidProblem) as raised:
+        client.run("fwd.f32.nchw.i1x1x2.f1x1x1", {"input": [[[4, 8]]], "filter": weights})
+    assert str(raised.value) == f"tensors.filter: {fault}; expected float32 [1, 1, 1]"
 
 
 def test_errors_become_exceptions(client):

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ print([name for name in ("cupy", "cudnn", "torch") if name in sys.modules])
 """
 PLANTED = """
 import json
+import os
 from tests.planted import PROBLEM, STATUSES
 print(json.dumps([PROBLEM.key, STATUSES]))
 """
@@ -65,6 +67,15 @@ def test_a_restart_keeps_answers_and_unfinished_jobs(tmp_path):
         assert front.get("/best", key=key(1)) == answer
         assert len(cluster.tunings(1)) == 1
         assert "Traceback" not in cluster.logs()
+
+
+def test_ctrl_c_is_not_taken_for_a_death(tmp_path):
+    with serve(tmp_path, worker_device="cpu") as server:
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait() == 0
+        events = [json.loads(line)["event"] for line in server.log.read_text().splitlines()]
+    assert "worker stopped" in events
+    assert "worker died" not in events
 
 
 def test_finished_jobs_are_pruned_and_results_stay(tmp_path):

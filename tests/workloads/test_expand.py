@@ -26,6 +26,15 @@ def test_all_leaves_out_the_ops_that_a_layer_does_not_have():
     assert ops({"layers": [LAYER]}, dtype="int8") == ["forward"]
 
 
+def test_a_key_stands_for_the_fields():
+    key = "dgrad.f16.nchw.i1x4x8.f4x4x3"
+    for body in (key, {"key": key}, {"problems": [key]}, {"layers": [{"key": key, "count": 2}]}):
+        assert [problem.key for problem in expand(body, Defaults(dtype="bfloat16")).problems] == [
+            key
+        ]
+    assert len(ops({"key": key, "op": "all"})) == 3
+
+
 def test_defaults_fill_only_what_is_left_out():
     body = {"problems": [LAYER, LAYER | {"dtype": "half"}, "dgrad.f32.nchw.i1x4x8.f4x4x3"]}
     workload = expand(body, Defaults.parse({"dtype": "torch.bfloat16", "layout": "NHWC"}))

@@ -7,23 +7,24 @@ from itertools import islice
 from typing import NamedTuple, get_args
 
 from convkernels.algorithms import catalog
-from convkernels.algorithms.contract import Rewrite
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.choose import Choice, Constraints, choose
-from convkernels.errors import InvalidProblem, Refusal, RefusalCode, TooLarge, Unavailable
+from convkernels.errors import InvalidProblem, Refusal, RefusalCode, Unavailable
 from convkernels.form import Form
-from convkernels.measure.memory import needed_bytes
 from convkernels.problem import Problem
 from convkernels.result import BROKEN, Description, Result
-from convkernels.target import Target
 from convkernels.variant import Variant
 from convkernels.vocabulary import PLAIN_LAYOUTS
+from convtune.api.checks import check_fits, check_variant
 from convtune.api.errors import Rejected
-from convtune.schemas import Answer, Wishes
+from convtune.schemas.requests import Wishes
+from convtune.schemas.responses import Answer
 from convtune.store import Platform, Store, StoredBan, pick_platform
 
 # A guess can take tens of milliseconds, and one request may ask for thousands.
 GUESSING_S = 20
+_FORMS_AT_ONCE = 50
+_MEASURES = ("time_us", "spread_us", "host_us", "error")
 
 Outcome = Answer | Refusal | InvalidProblem | Rejected
 
@@ -231,26 +232,6 @@ class Chooser:
             requires=candidate.requires,
             **measured,
         )
-
-
-_FORMS_AT_ONCE = 50
-_MEASURES = ("time_us", "spread_us", "host_us", "error")
-
-
-def check_fits(problem: Problem, form: Form, target: Target) -> None:
-    if (needed := needed_bytes(form)) > target.memory_bytes:
-        cause = f"{problem.key} {TooLarge(needed, target.memory_bytes)} on {target.id}"
-        raise InvalidProblem("input", cause)
-
-
-def check_variant(variant: Variant) -> None:
-    """Refuse what no problem could run: a misspelt ban would otherwise bar nothing, silently."""
-    for link in variant.chain:
-        if (family := FAMILIES.get(link.name)) is None:
-            raise InvalidProblem("algorithm", f"{link.name} is not one of {', '.join(FAMILIES)}")
-        if not family.takes(link.parameters) or isinstance(family, Rewrite) != bool(link.inner):
-            cause = f"{link} is not a whole variant of {link.name}: /results lists them"
-            raise InvalidProblem("algorithm", cause)
 
 
 def _resolve(

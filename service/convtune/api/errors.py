@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from convkernels.errors import ConvtuneError, InvalidProblem, Refusal
-from convtune.schemas import Error
+from convtune.schemas.responses import Error
 from convtune.store import DatabaseDown, InvalidImport, QueueFull, UnknownDevice, UnknownVersions
 from convtune.worker.link import NoWorker
 

@@ -12,7 +12,8 @@ from pydantic.json_schema import models_json_schema
 
 from convkernels.problem import Problem
 from convtune.api.errors import PROBLEM_JSON
-from convtune.schemas import Error, NewBan, NewPin, RunRequest
+from convtune.schemas.requests import NewBan, NewPin, RunRequest
+from convtune.schemas.responses import Error
 
 Schema = dict[str, Any]
 

@@ -5,16 +5,15 @@ import json
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.requests import Request
 
 from convkernels.errors import InvalidProblem
-from convkernels.problem import Problem
+from convkernels.problem import Parsed, Problem
 from convtune.api.errors import Rejected, too_large
 from convtune.api.service import Service
 
-Model = TypeVar("Model", bound=BaseModel)
+Model = TypeVar("Model", bound=Parsed)
 
 PROBLEM_FIELDS = frozenset({*Problem.model_fields, "key"})
 
@@ -27,19 +26,18 @@ def query_of(request: Request) -> dict[str, str]:
     return {name: ",".join(listed) for name, listed in values.items()}
 
 
-def validated(model: type[Model], fields: object) -> Model:
-    if not isinstance(fields, Mapping):
-        raise InvalidProblem("body", "must be a JSON object")
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        raise InvalidProblem.of(error) from None
+def read_query(request: Request, model: type[Model]) -> Model:
+    return model.parse(query_of(request))
+
+
+def no_query(request: Request) -> None:
+    read_query(request, Parsed)
 
 
 def problem_query(model: type[Model], query: Mapping[str, str]) -> tuple[Problem, Model]:
     """The problem that a query names by its fields or its key, and the other parameters."""
     fields = {name: value for name, value in query.items() if name in PROBLEM_FIELDS}
-    rest = validated(model, {name: query[name] for name in query.keys() - fields.keys()})
+    rest = model.parse({name: query[name] for name in query.keys() - fields.keys()})
     if "key" not in fields:
         return Problem.parse(fields), rest
     if others := sorted(fields.keys() - {"key"}):
@@ -85,3 +83,9 @@ def parse_json(body: bytes) -> Any:
         return from_json(body.decode(json.detect_encoding(body)))
     except ValueError as error:
         raise InvalidProblem("body", f"is not JSON: {error}") from None
+
+
+def parse_body(body: bytes, model: type[Model]) -> Model:
+    if not isinstance(fields := parse_json(body), dict):
+        raise InvalidProblem("body", "must be a JSON object")
+    return model.parse(fields)

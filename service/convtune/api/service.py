@@ -3,19 +3,18 @@
 import asyncio
 import gc
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 import aiohttp
-from anyio import to_thread
 from starlette.requests import HTTPConnection
 
 from convtune.api.cache import AnswerCache
 from convtune.api.chooser import Chooser
 from convtune.api.metrics import Metrics
 from convtune.api.tokens import Tokens
-from convtune.schemas import Wishes
+from convtune.schemas.requests import Wishes
 from convtune.settings import Settings
 from convtune.store import (
     DatabaseDown,
@@ -23,7 +22,6 @@ from convtune.store import (
     Store,
     StoredBan,
     UnknownDevice,
-    pick_platform,
 )
 
 POLL_S = 0.25
@@ -95,11 +93,6 @@ class Service:
         except UnknownDevice:  # Its first worker may have started a moment ago.
             await self.refresh()
             return Chooser(self.store, *self.snapshot, wishes)
-
-    async def platform(self, device: str | None, versions: Mapping[str, str] | None) -> Platform:
-        """Read afresh: a worker's silence changes no row, yet decides where work should go."""
-        platforms = await to_thread.run_sync(self.store.fleet.platforms)
-        return pick_platform(platforms, device, versions)
 
     def _read_snapshot(self) -> Snapshot:
         return Snapshot(self.store.fleet.platforms(), self.store.rules.bans())

@@ -82,4 +82,5 @@ def main() -> None:
         elif isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"
         note(f"error: {message}")
-        sys.exit(BAD_INPUT if isinstance(error, InvalidProblem | FileNotFoundError) else FAILED)
+        bad_input = isinstance(error, InvalidProblem | FileNotFoundError | IsADirectoryError)
+        sys.exit(BAD_INPUT if bad_input else FAILED)

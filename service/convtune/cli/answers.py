@@ -1,6 +1,5 @@
 """`convtune best` and `convtune results`."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import typer
@@ -20,7 +19,7 @@ from convtune.terminal import (
 
 if TYPE_CHECKING:
     from convkernels.errors import ConvtuneError
-    from convtune.schemas import Answer
+    from convtune.schemas.responses import Answer
     from convtune.workloads import Entry
 
     Outcomes = list[tuple[Entry, Answer | ConvtuneError]]
@@ -36,8 +35,8 @@ def best(*, source: Source = None, shape: Shape, wishes: Wishes, service: Servic
       convtune best fwd.f32.nchw.i8x64x56x56.f64x64x3x3.p1 --workspace-limit 0
       convtune best resnet50 --dtype bf16 --layout nhwc --require reproducible
     """
-    any_layout = (shape.layout or "").lower() == "any"
-    workload = (replace(shape, layout=None) if any_layout else shape).workload(source)
+    shape, any_layout = shape.without_any_layout()
+    workload = shape.workload(source)
     problems = workload.problems
     with service.client() as client:
         if len(problems) == 1 and (source is None or is_key(source)):

@@ -9,7 +9,7 @@ from convtune.cli.shapes import Key, Shape
 from convtune.terminal import note, print_json, print_table
 
 if TYPE_CHECKING:
-    from convtune.schemas import Ban, Pin
+    from convtune.schemas.responses import Ban, Pin
 
 Reason = Annotated[Text, typer.Option(metavar="TEXT", help="A note for whoever comes after you.")]
 Remove = Annotated[int | None, typer.Option(metavar="ID", help="Remove the one with this id.")]
@@ -39,7 +39,7 @@ def pin(
             client.unpin(remove)
             _show_removal("pin", remove, service.json)
         elif not adding:
-            pins = [pin for pin in client.pins() if device in (None, pin.device)]
+            pins = client.pins(device)
             print_json({"pins": pins}) if service.json else _show_pins(pins)
         elif algorithm is None:
             raise typer.BadParameter("name the algorithm to pin", param_hint="--algorithm")
@@ -80,7 +80,7 @@ def ban(
             client.unban(remove)
             _show_removal("ban", remove, service.json)
         elif not adding:
-            bans = [ban for ban in client.bans() if not device or ban.device in (None, device)]
+            bans = client.bans(device)
             print_json({"bans": bans}) if service.json else _show_bans(bans)
         elif algorithm is None:
             raise typer.BadParameter("name the algorithm to ban", param_hint="ALGORITHM")
@@ -100,9 +100,9 @@ def _show_removal(kind: str, id: int, as_json: bool) -> None:
 
 def _show_pins(pins: "list[Pin]") -> None:
     rows = [(pin.id, pin.key, pin.device, pin.algorithm, pin.reason) for pin in pins]
-    print_table((">id", "problem", "device", "algorithm", "reason"), rows) if rows else note(
-        "no pins"
-    )
+    if not rows:
+        note("no pins")
+    print_table((">id", "problem", "device", "algorithm", "reason"), rows)
 
 
 def _show_bans(bans: "list[Ban]") -> None:
@@ -116,6 +116,6 @@ def _show_bans(bans: "list[Ban]") -> None:
         )
         for ban in bans
     ]
-    print_table((">id", "algorithm", "device", "versions", "reason"), rows) if rows else note(
-        "no bans"
-    )
+    if not rows:
+        note("no bans")
+    print_table((">id", "algorithm", "device", "versions", "reason"), rows)

@@ -7,11 +7,13 @@ import typer
 
 from convtune.cli.options import Service, Text, Wishes
 from convtune.cli.shapes import Key, Shape
-from convtune.terminal import duration, print_json, print_table, say
+from convtune.terminal import duration, print_json, print_table, say, size
 
 if TYPE_CHECKING:
     from convkernels.arrays import Array
     from convkernels.problem import Problem
+
+MAX_RANDOM_BYTES = 4 * 2**30
 
 
 def run(
@@ -49,10 +51,9 @@ def run(
       convtune run --input 8x64x56x56 --filter 64x64x3x3 --padding 1
       convtune run fwd.f32.nchw.i1x3x8x8.f4x3x3x3 --tensors in.npz -o out.safetensors
     """
-    from pydantic_core import to_json
-
     from convkernels.errors import InvalidProblem
     from convtune import tensor_files
+    from convtune.tensors import as_lists
 
     problem = shape.problem(key)
     if output and output.suffix.lower() not in (".safetensors", ".json"):
@@ -62,12 +63,10 @@ def run(
         result = client.run(
             problem, inputs, algorithm=algorithm, scales=scales, **wishes.keywords()
         )
-    if output and output.suffix.lower() == ".json":
-        output.write_bytes(to_json(tensor_files.as_lists(result.tensors), inf_nan_mode="strings"))
-    elif output:
-        output.write_bytes(tensor_files.pack(result.tensors))
+    if output:
+        tensor_files.write(output, result.tensors)
     if service.json:
-        listed = {} if output else {"tensors": tensor_files.as_lists(result.tensors)}
+        listed = {} if output else {"tensors": as_lists(result.tensors)}
         print_json({**listed, "algorithm": result.algorithm, "time_us": result.time_us})
         return
     say(f"{result.algorithm} took {duration(result.time_us)}")
@@ -81,6 +80,12 @@ def run(
 def _random_inputs(problem: "Problem") -> "dict[str, Array]":
     import numpy as np
 
+    from convkernels.errors import InvalidProblem
+    from convtune.tensors import nbytes
+
+    if (count := nbytes(problem, problem.inputs | problem.outputs)) > MAX_RANDOM_BYTES:
+        cause = f"its tensors take {size(count)}; random ones may take {size(MAX_RANDOM_BYTES)}"
+        raise InvalidProblem("problem", cause)
     random = np.random.default_rng(0)
     return {
         name: random.integers(-3, 4, problem.stored_shape(name), np.int8) for name in problem.inputs

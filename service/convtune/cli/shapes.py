@@ -2,7 +2,7 @@
 
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -93,9 +93,14 @@ class Shape:
             workload = files.read("stdin", sys.stdin.buffer.read(), defaults, self.batch)
         else:
             workload = files.load(source, defaults, self.batch)
-        if self.batch and all(problem.input[0] % self.batch for problem in workload.problems):
-            note(f"--batch has no effect: {source} fixes its own batch size")
+        if self.batch and all(problem.input[0] != self.batch for problem in workload.problems):
+            note(f"no layer has batch {self.batch}: --batch sets only what {source} leaves open")
         return workload
+
+    def without_any_layout(self) -> "tuple[Shape, bool]":
+        """`--layout any` asks about both plain layouts, and is no layout itself."""
+        asked = (self.layout or "").lower() == "any"
+        return replace(self, layout=None) if asked else self, asked
 
     def problem(self, source: str | None) -> "Problem":
         from convkernels.errors import InvalidProblem

@@ -11,7 +11,7 @@ from convtune.progress import follow
 from convtune.terminal import counted, note, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from convtune.schemas import Job
+    from convtune.schemas.responses import Job
     from convtune.workloads import Workload
 
 INTERRUPTED = 130
@@ -43,12 +43,17 @@ def tune(
     """Measure every algorithm on some problems, and remember the results.
 
     --dtype, --layout, --compute and --op fill in what a file leaves out.
+    --layout any tunes both plain layouts.
 
     Examples:
       convtune tune --input 8x64x56x56 --filter 64x64x3x3 --padding 1 --op all
       convtune tune resnet50 --dtype bf16 --layout nhwc
       convtune tune model.onnx --batch 32 --dry-run
     """
+    shape, any_layout = shape.without_any_layout()
+    options = given(search) | given(where)
+    if any_layout:
+        options["layout"] = "any"
     workloads = [shape.workload(source) for source in sources or ()] or [shape.workload(None)]
     if dry_run:
         _list_problems(workloads, service.json)
@@ -57,7 +62,7 @@ def tune(
         jobs = []
         try:
             for workload in workloads:
-                jobs.append(client.tune(workload, **given(search), **where.keywords()))
+                jobs.append(client.tune(workload, **options))
             if wait:
                 jobs = [
                     follow(client, job, workload.name or counted(job.total, "problem"))

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from convkernels.errors import ConvtuneError
 from convtune.api import errors
-from convtune.api.reading import Model, query_of, validated
+from convtune.api.reading import Model, query_of
 from convtune.api.service import Service
 from convtune.dashboard.formats import FILTERS
 
@@ -45,7 +45,7 @@ _templates.globals["link"] = link
 
 def asked(request: Request, model: type[Model]) -> Model:
     """A form sends its empty fields too."""
-    return validated(model, {name: text for name, text in query_of(request).items() if text})
+    return model.parse({name: text for name, text in query_of(request).items() if text})
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: object) -> Response:

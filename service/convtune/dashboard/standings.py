@@ -7,7 +7,7 @@ from math import inf
 from convkernels.choose import INCUMBENT_MARGIN
 from convkernels.result import Result
 from convtune.dashboard.formats import ratio
-from convtune.schemas import Answer
+from convtune.schemas.responses import Answer
 from convtune.store import StoredBan
 
 _LEADERS = 3

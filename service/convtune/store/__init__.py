@@ -15,15 +15,12 @@ from convtune.store.errors import (
     UnknownVersions,
     UnusableDatabase,
 )
-from convtune.store.fleet import Fleet, pick_platform
+from convtune.store.fleet import Fleet, devices_of, pick_platform
 from convtune.store.jobs import Jobs
 from convtune.store.listing import Listing
 from convtune.store.queue import Queue
 from convtune.store.records import (
-    DEFAULT_PRIORITY,
-    MAX_PRIORITY,
     Changes,
-    Effort,
     Entry,
     Failure,
     Job,
@@ -46,11 +43,8 @@ from convtune.store.tickets import Tickets
 from convtune.store.transfer import Transfer
 
 __all__ = [
-    "DEFAULT_PRIORITY",
-    "MAX_PRIORITY",
     "Changes",
     "DatabaseDown",
-    "Effort",
     "Entry",
     "Failure",
     "InvalidImport",
@@ -69,6 +63,7 @@ __all__ = [
     "UnknownVersions",
     "UnusableDatabase",
     "Worker",
+    "devices_of",
     "inspect_database",
     "pick_platform",
 ]

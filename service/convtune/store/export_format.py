@@ -8,6 +8,7 @@ from typing import IO, Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
+from convkernels.algorithms.contract import Effort
 from convkernels.errors import InvalidProblem
 from convkernels.form import Form
 from convkernels.problem import Problem
@@ -15,7 +16,7 @@ from convkernels.result import Measure, Result
 from convkernels.target import Target
 from convkernels.variant import Name, Variant
 from convtune.store.errors import InvalidImport
-from convtune.store.records import Effort, platform_id
+from convtune.store.records import platform_id
 
 VERSION = 1
 HEADER = json.dumps({"format": "convtune", "version": VERSION}).encode() + b"\n"

@@ -1,7 +1,9 @@
 """Devices, their versions and their workers."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import sqlalchemy as sa
@@ -40,6 +42,16 @@ def pick_platform(
         if newest.get(name) != version
     ]
     raise UnknownVersions(f"no worker of {candidates[0].device} has {', '.join(differences[:5])}")
+
+
+def devices_of(known: Sequence[Platform]) -> list[Platform]:
+    """The first of `known` for each device, with the live workers of all that device's versions."""
+    first: dict[str, Platform] = {}
+    alive = Counter[str]()
+    for platform in known:
+        first.setdefault(platform.device, platform)
+        alive[platform.device] += platform.live_workers
+    return [replace(platform, live_workers=alive[device]) for device, platform in first.items()]
 
 
 def read_platforms(connection: sa.Connection) -> list[Platform]:

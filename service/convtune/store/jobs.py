@@ -8,11 +8,13 @@ from uuid import uuid4
 
 import sqlalchemy as sa
 
+from convkernels.algorithms.contract import Effort
 from convkernels.form import Form
+from convtune.schemas.requests import DEFAULT_PRIORITY
 from convtune.store.database import Database, Row, chunks, now
 from convtune.store.errors import QueueFull
 from convtune.store.fleet import read_platforms
-from convtune.store.records import DEFAULT_PRIORITY, Effort, Entry, Failure, Job, Platform, Versions
+from convtune.store.records import Entry, Failure, Job, Platform, Versions
 from convtune.store.results import TUNED, list_problems
 from convtune.store.tables import entries, jobs, platforms, tasks
 from convtune.store.tickets import Tickets

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
+from convkernels.algorithms.contract import Effort
 from convkernels.problem import Problem
 from convkernels.result import Result
 from convtune.store.database import Database, Row, now
 from convtune.store.fleet import read_platforms
-from convtune.store.records import Effort, Task, Worker
+from convtune.store.records import Task, Worker
 from convtune.store.results import Results, record
 from convtune.store.tables import entries, jobs, tasks, workers
 from convtune.store.tickets import HEAD, Tickets

@@ -6,18 +6,15 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Literal, NamedTuple
 
+from convkernels.algorithms.contract import Effort
 from convkernels.choose import Ban
 from convkernels.problem import Problem
 from convkernels.result import Result
 from convkernels.target import Target
 from convkernels.variant import Variant
+from convtune.schemas.responses import JobStatus
 
-Effort = Literal["fast", "full"]
-JobStatus = Literal["queued", "running", "done", "failed", "cancelled"]
 EntryStatus = Literal["pending", "done", "failed", "cancelled"]
-
-DEFAULT_PRIORITY = 100
-MAX_PRIORITY = 10_000
 
 
 def digest(*parts: object) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
+from convkernels.algorithms.contract import Effort
 from convkernels.choose import Constraints, choose
 from convkernels.errors import Refusal
 from convkernels.floor import floor_us, layer_family
@@ -16,7 +17,7 @@ from convkernels.result import Result
 from convkernels.target import Target
 from convtune.store.database import Database, chunks, next_revision, now, upsert
 from convtune.store.fleet import parse_target
-from convtune.store.records import Effort, Platform, digest
+from convtune.store.records import Platform, digest
 from convtune.store.tables import forms, platforms, problems, results, tunings
 
 _RESULT_LIST = TypeAdapter(list[Result])

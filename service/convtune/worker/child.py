@@ -26,7 +26,8 @@ from convkernels.target import DeviceKind
 from convtune.logs import set_up_logs
 from convtune.plugins import load_plugins
 from convtune.settings import Settings
-from convtune.worker.protocol import RunOrder, tensor_bytes
+from convtune.tensors import places
+from convtune.worker.protocol import RunOrder
 
 _log = logging.getLogger(__name__)
 # For listing a form's variants and queueing their compiles, which touches no device.
@@ -140,13 +141,13 @@ class _Child:
         """A memory file follows the order. The outputs overwrite the inputs that it holds."""
         with os.fdopen(recv_handle(self._parent), "r+b") as file:
             problem = Problem.from_key(order.key)
-            role_of, sizes = roles(problem), tensor_bytes(problem)
+            role_of = roles(problem)
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
             data = np.frombuffer(mmap.mmap(file.fileno(), 0, flags), np.uint8)
 
         def placed(names: Collection[str]) -> dict[Role, Array]:
-            parts = np.split(data, np.cumsum([sizes[name] for name in names]))
-            return {role_of[name]: part for name, part in zip(names, parts[:-1], strict=True)}
+            found = places(problem, names)
+            return {role_of[name]: data[slice(*found[name].data_offsets)] for name in names}
 
         form, inputs, into = Form.of(problem), placed(order.inputs), placed(problem.outputs)
         _, timing = self.tuner.run(form, order.algorithm, inputs, order.scales, order.verify, into)

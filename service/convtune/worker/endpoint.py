@@ -18,16 +18,11 @@ from starlette.types import Receive, Scope, Send
 
 from convkernels.errors import ConvtuneError, InvalidProblem, TooLarge, Unavailable, WrongResult
 from convkernels.problem import Problem
+from convtune.schemas import TIME_HEADER
 from convtune.settings import Settings
+from convtune.tensors import nbytes
 from convtune.worker.device import ChildLost, DeviceProcess
-from convtune.worker.protocol import (
-    ORDER_HEADER,
-    TIME_HEADER,
-    RunCode,
-    RunFailed,
-    RunOrder,
-    tensor_bytes,
-)
+from convtune.worker.protocol import ORDER_HEADER, RunCode, RunFailed, RunOrder
 
 _CHUNK_BYTES = 2**20
 # Longer than a client keeps an idle connection, so that it never sends into one being closed.
@@ -83,9 +78,9 @@ class Endpoint:
             order = RunOrder.model_validate_json(request.headers.get(ORDER_HEADER, ""))
         except ValidationError as error:
             raise RunFailed("bad_tensors", str(InvalidProblem.of(error))) from None
-        sizes = tensor_bytes(Problem.from_key(order.key))
-        total, input_bytes = sum(sizes.values()), sum(sizes[name] for name in order.inputs)
-        if total > self._max_bytes:
+        problem = Problem.from_key(order.key)
+        input_bytes, output_bytes = nbytes(problem, order.inputs), nbytes(problem, problem.outputs)
+        if (total := input_bytes + output_bytes) > self._max_bytes:
             detail = f"the tensors hold {total:,} bytes, and a worker takes {self._max_bytes:,}"
             raise RunFailed("too_large", detail)
         # The limit on one run also bounds the memory of all that are under way.
@@ -95,7 +90,6 @@ class Endpoint:
         try:
             with os.fdopen(os.memfd_create("convtune-run"), "r+b") as file:
                 await _receive(request, file, input_bytes)
-                output_bytes = total - input_bytes
                 file.truncate(max(input_bytes, output_bytes))
                 time_us = await run_in_threadpool(self._execute, order, file)
                 headers = {TIME_HEADER: str(time_us), "Content-Length": str(output_bytes)}

@@ -11,11 +11,11 @@ import aiohttp
 
 from convkernels.errors import ConvtuneError
 from convkernels.problem import Problem
+from convtune.schemas import TIME_HEADER
 from convtune.settings import is_loopback
 from convtune.store.records import Worker
-from convtune.worker.protocol import ORDER_HEADER, TIME_HEADER, RunFailed, RunOrder, tensor_bytes
-
-__all__ = ["NoWorker", "Reply", "RunFailed", "RunOrder", "run_on"]
+from convtune.tensors import nbytes
+from convtune.worker.protocol import ORDER_HEADER, RunFailed, RunOrder
 
 _MOST_WORKERS_TRIED = 4
 # The worker bounds a run's time itself. This only ends the wait for one that has frozen.
@@ -66,7 +66,7 @@ async def _send(
     chunks: AsyncIterable[bytes],
 ) -> aiohttp.ClientResponse:
     cause = "no live worker has this device with the versions that the algorithm needs"
-    sizes, faults = tensor_bytes(Problem.from_key(order.key)), list[Exception]()
+    size, faults = nbytes(Problem.from_key(order.key), order.inputs), list[Exception]()
 
     async def body() -> AsyncIterator[bytes]:
         try:
@@ -83,7 +83,7 @@ async def _send(
             continue
         headers = {
             "Authorization": f"Bearer {worker.secret}",
-            "Content-Length": str(sum(sizes[name] for name in order.inputs)),
+            "Content-Length": str(size),
             ORDER_HEADER: order.model_dump_json(),
         }
         try:

@@ -3,7 +3,6 @@
 The order travels as JSON in a header. The bodies are the tensors' raw bytes, one after another.
 """
 
-from math import prod
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -12,10 +11,8 @@ from convkernels.errors import ConvtuneError, InvalidProblem
 from convkernels.problem import Problem
 from convkernels.program import Scales
 from convkernels.variant import Variant
-from convkernels.vocabulary import ITEM_BYTES
 
 ORDER_HEADER = "Convtune-Order"
-TIME_HEADER = "Convtune-Time-Us"
 
 RunCode = Literal["unavailable", "wrong_result", "too_large", "bad_tensors", "timeout", "crashed"]
 
@@ -47,8 +44,3 @@ class RunFailed(ConvtuneError):
 
     def __str__(self) -> str:
         return self.detail
-
-
-def tensor_bytes(problem: Problem) -> dict[str, int]:
-    tensors = problem.inputs | problem.outputs
-    return {name: prod(shape) * ITEM_BYTES[dtype] for name, (shape, dtype) in tensors.items()}

@@ -74,12 +74,13 @@ class Layer:
 
     @classmethod
     def parse(cls, fields: object, defaults: Mapping[str, object]) -> Self:
-        """From a problem's fields with a layer's notes, or from a key."""
+        """From a key, or from a problem's fields and a layer's notes, which may have a `key`."""
         if isinstance(fields, str):
-            fields = keys.read(fields)
+            fields = {"key": fields}
         if not isinstance(fields, Mapping):
             raise InvalidProblem("problem", "must be an object with `input` and `filter`, or a key")
-        own = {**defaults, **fields}
+        own = {**defaults, **(keys.read(str(fields["key"])) if "key" in fields else {}), **fields}
+        own.pop("key", None)
         notes = LayerNotes.parse({key: own.pop(key) for key in _NOTES if key in own})
         if notes.op != "all":
             return cls((Problem.parse({**own, "op": notes.op}),), notes.name, notes.count)
@@ -155,8 +156,10 @@ def expand(body: object, defaults: Defaults | None = None) -> Workload:
     Without an `op`, a workload's layer stands for all ops and any other problem for the forward.
     """
     defaults = defaults or Defaults()
+    if isinstance(body, str):
+        body = {"key": body}
     if not isinstance(body, Mapping):
-        raise InvalidProblem("body", 'must be a problem, {"problems": [...]} or a workload')
+        raise InvalidProblem("body", 'must be a problem, a key, {"problems": [...]} or a workload')
     listing = next((key for key in ("layers", "problems") if key in body), None)
     if listing is None:
         return Workload.of(None, [Row("", body)], defaults)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from convkernels import key as keys
 from convkernels.errors import InvalidProblem
 from convkernels.problem import Problem
 from convtune.workloads.model import LayerNotes, Row
@@ -106,8 +105,7 @@ def _fields(cells: list[str], header: Header) -> dict[str, object]:
         elif cell and not column and index > 0:  # An untitled first column numbers the rows.
             cause = f"holds {cell!r:.40} but has no title; write a shape as 8x64x56x56, or quote it"
             raise InvalidProblem(f"column {index + 1}", cause)
-    named = keys.read(str(fields.pop("key"))) if "key" in fields else {}
-    return named | fields
+    return fields
 
 
 def _value(column: str, cell: str) -> object:

@@ -11,7 +11,6 @@ from convkernels.errors import InvalidProblem
 from convkernels.form import Form
 from convkernels.problem import Problem
 from convkernels.result import Result, Status
-from convtune import schemas
 from convtune.api import errors
 from convtune.api.cache import Worked
 from convtune.api.chooser import Chooser
@@ -21,10 +20,14 @@ from convtune.api.reading import (
     problem_query,
     query_of,
     read_body,
+    read_query,
     take_any_layout,
-    validated,
 )
 from convtune.api.service import Service
+from convtune.schemas import (
+    requests,
+    responses,
+)
 from convtune.workloads import Defaults, Layer, expand
 from convtune.workloads.model import MAX_LAYERS
 
@@ -33,12 +36,12 @@ router = APIRouter(tags=["choosing"])
 Question = tuple[Problem, bool]
 
 
-@router.get("/best", response_model=schemas.Answer, openapi_extra=takes(Problem, schemas.Wishes))
+@router.get("/best", response_model=responses.Answer, openapi_extra=takes(Problem, requests.Wishes))
 async def best(request: Request) -> Response:
     """The fastest algorithm that meets the constraints. `layout=any` also picks the layout."""
     service, query = Service.of(request), query_of(request)
     any_layout = take_any_layout(query)
-    problem, wishes = problem_query(schemas.Wishes, query)
+    problem, wishes = problem_query(requests.Wishes, query)
 
     async def work() -> Worked:
         chooser = await service.chooser(wishes)
@@ -51,31 +54,25 @@ async def best(request: Request) -> Response:
 
 @router.post(
     "/best",
-    response_model=schemas.Answers,
-    openapi_extra=takes(schemas.Defaults, schemas.Wishes, body=PROBLEMS_BODY),
+    response_model=responses.Answers,
+    openapi_extra=takes(requests.BestOptions, body=PROBLEMS_BODY),
 )
 async def best_of_many(request: Request) -> Response:
     """For each problem, in order, what `GET /best` gives: an answer or an error."""
-    service, query = Service.of(request), query_of(request)
+    service, options = Service.of(request), read_query(request, requests.BestOptions)
     body = await read_body(request, service.settings.max_body_bytes)
-    any_layout = take_any_layout(query)
-    defaults = Defaults.parse({name: query.pop(name) for name in _DEFAULTS if name in query})
-    wishes = validated(schemas.Wishes, query)
 
     async def work() -> Worked:
-        chooser = await service.chooser(wishes)
-        content = await to_thread.run_sync(_answers, chooser, body, defaults, any_layout)
+        chooser = await service.chooser(options)
+        content = await to_thread.run_sync(_answers, chooser, body, options)
         return Worked(content, None if chooser.ran_out_of_time else chooser.forms)
 
     question = request.scope["query_string"], sha256(body).digest()
     return Response(await service.cache.answer(question, work), media_type="application/json")
 
 
-_DEFAULTS = tuple(Defaults.model_fields)
-
-
-def _answers(chooser: Chooser, body: bytes, defaults: Defaults, any_layout: bool) -> bytes:
-    questions = list(_questions(parse_json(body), defaults, any_layout))
+def _answers(chooser: Chooser, body: bytes, options: requests.Defaults) -> bytes:
+    questions = list(_questions(parse_json(body), options.for_workload(), options.layout == "any"))
     found = iter(chooser.outcomes([q for q in questions if not isinstance(q, InvalidProblem)]))
     outcomes = (q if isinstance(q, InvalidProblem) else next(found) for q in questions)
     told = (errors.document(o) if isinstance(o, Exception) else o for o in outcomes)
@@ -99,17 +96,19 @@ def _questions(
             yield error
 
 
-@router.get("/results", openapi_extra=takes(Problem, schemas.Where))
-async def results(request: Request) -> schemas.Results:
+@router.get("/results", openapi_extra=takes(Problem, requests.Where))
+async def results(request: Request) -> responses.Results:
     """Every candidate that was tried, fastest first, with the reason of each that has no time."""
     service = Service.of(request)
-    problem, where = problem_query(schemas.Where, query_of(request))
-    chooser = await service.chooser(schemas.Wishes(**dict(where)))
+    problem, where = problem_query(requests.Where, query_of(request))
+    chooser = await service.chooser(requests.Wishes(**dict(where)))
     stored = await to_thread.run_sync(
         service.store.results.of, chooser.device, Form.of(problem).key
     )
     current = sorted((r for r in stored if r.runs_with(chooser.versions)), key=_place)
-    return schemas.Results(key=problem.key, problem=problem, device=chooser.device, results=current)
+    return responses.Results(
+        key=problem.key, problem=problem, device=chooser.device, results=current
+    )
 
 
 def _place(result: Result) -> tuple[bool, float, int, str]:

@@ -8,17 +8,23 @@ from typing import Annotated
 
 from anyio import to_thread
 from fastapi import APIRouter, Path, Request, Response
-from pydantic import Field
 
-from convkernels.result import Measure
-from convtune import schemas
 from convtune.api.errors import not_found
 from convtune.api.openapi import PROBLEMS_BODY, takes
-from convtune.api.reading import parse_json, query_of, read_body, take_any_layout, validated
+from convtune.api.reading import (
+    no_query,
+    parse_json,
+    read_body,
+    read_query,
+)
 from convtune.api.service import Service
 from convtune.api.submission import submit
+from convtune.schemas import (
+    requests,
+    responses,
+)
 from convtune.store import DatabaseDown, Job
-from convtune.workloads import Defaults, expand
+from convtune.workloads import expand
 
 router = APIRouter(tags=["tuning"])
 
@@ -27,45 +33,36 @@ FIRST_POLL_S, LAST_POLL_S = 0.01, 0.25
 JobId = Annotated[str, Path(pattern=r"^[^\x00]*$")]
 
 
-class Wait(schemas.Request):
-    wait: Measure = Field(0, description="seconds to wait for the job to finish")
-
-
 @router.post(
     "/tune",
-    responses={202: {"model": schemas.Job, "description": "Accepted, and not yet finished"}},
-    openapi_extra=takes(schemas.TuneOptions, body=PROBLEMS_BODY),
+    responses={202: {"model": responses.Job, "description": "Accepted, and not yet finished"}},
+    openapi_extra=takes(requests.TuneOptions, body=PROBLEMS_BODY),
 )
-async def tune(request: Request, response: Response) -> schemas.Job:
+async def tune(request: Request, response: Response) -> responses.Job:
     """Tune a problem, a list of problems or a workload. What is known is not measured again."""
-    service, options = Service.of(request), validated(schemas.TuneOptions, query_of(request))
+    service, options = Service.of(request), read_query(request, requests.TuneOptions)
     body = await read_body(request, service.settings.max_body_bytes)
-    platform = await service.platform(options.device, options.versions)
-    given = options.model_dump(include=set(Defaults.model_fields))
-    take_any_layout(given)
-    defaults = Defaults.parse(given)
-    workload = await to_thread.run_sync(lambda: expand(parse_json(body), defaults))
-    job = await to_thread.run_sync(submit, service, platform, workload, options)
+    job = await submit(service, options, lambda defaults: expand(parse_json(body), defaults))
     job = await _awaited(request, job, options.wait)
     response.status_code = 200 if job.finished else 202
     response.headers["Location"] = f"/jobs/{job.id}"
     return _told(job)
 
 
-@router.get("/jobs", openapi_extra=takes(schemas.Paging))
-async def jobs(request: Request) -> schemas.Jobs:
+@router.get("/jobs", openapi_extra=takes(requests.Paging))
+async def jobs(request: Request) -> responses.Jobs:
     """Newest first."""
-    paging = validated(schemas.Paging, query_of(request))
+    paging = read_query(request, requests.Paging)
     recent = partial(Service.of(request).store.jobs.recent, paging.limit + 1, paging.after)
     found = await to_thread.run_sync(recent)
     page = [_told(job) for job in found[: paging.limit]]
-    return schemas.Jobs(jobs=page, next=page[-1].id if len(found) > len(page) else None)
+    return responses.Jobs(jobs=page, next=page[-1].id if len(found) > len(page) else None)
 
 
-@router.get("/jobs/{id}", openapi_extra=takes(Wait))
-async def job(request: Request, id: JobId) -> schemas.Job:
+@router.get("/jobs/{id}", openapi_extra=takes(requests.Wait))
+async def job(request: Request, id: JobId) -> responses.Job:
     """Progress, with the reason of each failure."""
-    wait_s = validated(Wait, query_of(request)).wait
+    wait_s = read_query(request, requests.Wait).wait
     found = await to_thread.run_sync(Service.of(request).store.jobs.get, id)
     if found is None:
         raise not_found("job", id)
@@ -73,9 +70,9 @@ async def job(request: Request, id: JobId) -> schemas.Job:
 
 
 @router.delete("/jobs/{id}")
-async def cancel(request: Request, id: JobId) -> schemas.Job:
+async def cancel(request: Request, id: JobId) -> responses.Job:
     """Work that another job also waits for goes on."""
-    validated(schemas.Request, query_of(request))
+    no_query(request)
     found = await to_thread.run_sync(Service.of(request).store.jobs.cancel, id)
     if found is None:
         raise not_found("job", id)
@@ -101,8 +98,8 @@ async def _awaited(request: Request, job: Job, wait_s: float) -> Job:
     return job
 
 
-def _told(job: Job) -> schemas.Job:
-    return schemas.Job(
+def _told(job: Job) -> responses.Job:
+    return responses.Job(
         id=job.id,
         name=job.name,
         status=job.status,
@@ -110,6 +107,6 @@ def _told(job: Job) -> schemas.Job:
         done=job.done,
         failed=job.failed,
         device=job.device,
-        failures=[schemas.Failure(key=key, reason=reason) for key, reason in job.failures],
+        failures=[responses.Failure(key=key, reason=reason) for key, reason in job.failures],
         detail=job.notice,
     )

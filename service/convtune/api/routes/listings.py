@@ -1,6 +1,5 @@
 """`/problems`, `/algorithms`, `/devices` and `/workers`."""
 
-from collections import Counter
 from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request
@@ -10,18 +9,21 @@ from convkernels.algorithms.registry import FAMILIES
 from convkernels.problem import Problem
 from convkernels.variant import Name
 from convkernels.vocabulary import AnyDtype, AnyLayout, AnyOp
-from convtune import schemas
 from convtune.api.openapi import takes
-from convtune.api.reading import query_of, validated
+from convtune.api.reading import no_query, read_query
 from convtune.api.service import Service
-from convtune.store import Sort, pick_platform
+from convtune.schemas import (
+    requests,
+    responses,
+)
+from convtune.store import Sort, devices_of, pick_platform
 
 router = APIRouter(tags=["listings"])
 
 
-class ProblemFilter(schemas.Paging):
-    device: schemas.DeviceId | None = None
-    search: schemas.Note = ""
+class ProblemFilter(requests.Paging):
+    device: requests.DeviceId | None = None
+    search: requests.Note = ""
     op: AnyOp | None = None
     dtype: AnyDtype | None = None
     layout: AnyLayout | None = None
@@ -31,26 +33,26 @@ class ProblemFilter(schemas.Paging):
 
 
 @router.get("/problems", openapi_extra=takes(ProblemFilter))
-def problems(request: Request) -> schemas.Problems:
+def problems(request: Request) -> responses.Problems:
     """The tuned problems. `search` is a part of the key, and `family` that of the winner."""
     store = Service.of(request).store
-    wanted = dict(validated(ProblemFilter, query_of(request)))
+    wanted = dict(read_query(request, ProblemFilter))
     if wanted["device"]:
         wanted["device"] = pick_platform(store.fleet.platforms(), wanted["device"]).device
     page = store.listing.page(**wanted)
     listed = [
-        schemas.TunedProblem.model_validate({**vars(row), "problem": Problem.from_key(row.key)})
+        responses.TunedProblem.model_validate({**vars(row), "problem": Problem.from_key(row.key)})
         for row in page.problems
     ]
-    return schemas.Problems(problems=listed, next=page.next)
+    return responses.Problems(problems=listed, next=page.next)
 
 
 @router.get("/algorithms")
-async def algorithms(request: Request) -> schemas.Families:
+async def algorithms(request: Request) -> responses.Families:
     """The algorithm families. `/results` lists a problem's variants."""
-    validated(schemas.Request, query_of(request))
+    no_query(request)
     families = [
-        schemas.Family(
+        responses.Family(
             name=family.name,
             summary=family.summary,
             rewrite=isinstance(family, Rewrite),
@@ -61,33 +63,31 @@ async def algorithms(request: Request) -> schemas.Families:
         )
         for family in FAMILIES.values()
     ]
-    return schemas.Families(algorithms=families)
+    return responses.Families(algorithms=families)
 
 
 @router.get("/devices")
-def devices(request: Request) -> schemas.Devices:
+def devices(request: Request) -> responses.Devices:
     """Each device model that a worker or an import has reported."""
-    validated(schemas.Request, query_of(request))
-    platforms = Service.of(request).store.fleet.platforms()
-    alive: Counter[str] = Counter()
-    for platform in platforms:
-        alive[platform.device] += platform.live_workers
+    no_query(request)
     listed = [
-        schemas.Device(id=id, workers=count, **dict(pick_platform(platforms, id).target))
-        for id, count in sorted(alive.items())
+        responses.Device(id=one.device, workers=one.live_workers, **dict(one.target))
+        for one in sorted(
+            devices_of(Service.of(request).store.fleet.platforms()), key=lambda p: p.device
+        )
     ]
-    return schemas.Devices(devices=listed)
+    return responses.Devices(devices=listed)
 
 
 @router.get("/workers")
-def workers(request: Request) -> schemas.Workers:
+def workers(request: Request) -> responses.Workers:
     """The workers, and those that have recently gone silent."""
-    validated(schemas.Request, query_of(request))
+    no_query(request)
     fleet = Service.of(request).store.fleet
     found = fleet.workers()
     versions = {platform.id: platform.target.versions for platform in fleet.platforms()}
     listed = [
-        schemas.Worker(
+        responses.Worker(
             id=worker.id,
             host=worker.host,
             device=worker.device,
@@ -98,4 +98,4 @@ def workers(request: Request) -> schemas.Workers:
         )
         for worker in found
     ]
-    return schemas.Workers(workers=listed)
+    return responses.Workers(workers=listed)

@@ -5,19 +5,28 @@ from typing import Annotated, TypeVar
 
 from anyio import to_thread
 from fastapi import APIRouter, Path, Request
-from pydantic import BaseModel
 
 from convkernels.algorithms import catalog
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.choose import Ban
 from convkernels.errors import InvalidProblem
 from convkernels.result import Result
-from convtune import schemas
-from convtune.api.chooser import Chooser, check_variant
+from convtune.api.checks import check_variant
+from convtune.api.chooser import Chooser
 from convtune.api.errors import not_found
 from convtune.api.openapi import EXAMPLE, json_body, reference, takes
-from convtune.api.reading import parse_json, query_of, read_body, validated
+from convtune.api.reading import (
+    Model,
+    no_query,
+    parse_body,
+    read_body,
+    read_query,
+)
 from convtune.api.service import Service
+from convtune.schemas import (
+    requests,
+    responses,
+)
 from convtune.store import Pin, Store, StoredBan, pick_platform
 
 router = APIRouter(tags=["pins and bans"])
@@ -26,15 +35,14 @@ MAX_RULE_BYTES = 2**16
 MAX_ID = 2**31 - 1
 
 RuleId = Annotated[int, Path(ge=0, le=MAX_ID)]
-Body = TypeVar("Body", bound=BaseModel)
 Rule = TypeVar("Rule", Pin, StoredBan)
 
-_PIN = json_body(reference(schemas.NewPin), {"problem": EXAMPLE, "algorithm": "im2col"})
-_BAN = json_body(reference(schemas.NewBan), {"family": "fft", "reason": "too inexact"})
+_PIN = json_body(reference(requests.NewPin), {"problem": EXAMPLE, "algorithm": "im2col"})
+_BAN = json_body(reference(requests.NewBan), {"family": "fft", "reason": "too inexact"})
 
 
-class RuleFilter(schemas.Paging):
-    device: schemas.DeviceId | None = None
+class RuleFilter(requests.Paging):
+    device: requests.DeviceId | None = None
 
     def first_id(self) -> int:
         after = self.after or "0"
@@ -44,20 +52,20 @@ class RuleFilter(schemas.Paging):
 
 
 @router.post("/pins", status_code=201, openapi_extra=takes(body=_PIN))
-async def pin(request: Request) -> schemas.Pin:
+async def pin(request: Request) -> responses.Pin:
     """Make `/best` answer with this variant. It replaces the problem's earlier pin."""
     service = Service.of(request)
-    made = await to_thread.run_sync(_pin, service.store, await _body(request, schemas.NewPin))
+    made = await to_thread.run_sync(_pin, service.store, await _body(request, requests.NewPin))
     await service.refresh()
-    return schemas.Pin.model_validate(vars(made))
+    return responses.Pin.model_validate(vars(made))
 
 
 @router.get("/pins", openapi_extra=takes(RuleFilter))
-def pins(request: Request) -> schemas.Pins:
-    store, wanted = Service.of(request).store, validated(RuleFilter, query_of(request))
+def pins(request: Request) -> responses.Pins:
+    store, wanted = Service.of(request).store, read_query(request, RuleFilter)
     found = store.rules.pins(_device(store, wanted.device), wanted.first_id(), wanted.limit + 1)
-    page = [schemas.Pin.model_validate(vars(one)) for one in found[: wanted.limit]]
-    return schemas.Pins(pins=page, next=_next(found, wanted.limit))
+    page = [responses.Pin.model_validate(vars(one)) for one in found[: wanted.limit]]
+    return responses.Pins(pins=page, next=_next(found, wanted.limit))
 
 
 @router.delete("/pins/{id}", status_code=204)
@@ -66,21 +74,21 @@ async def unpin(request: Request, id: RuleId) -> None:
 
 
 @router.post("/bans", status_code=201, openapi_extra=takes(body=_BAN))
-async def ban(request: Request) -> schemas.Ban:
+async def ban(request: Request) -> responses.Ban:
     """Keep a family or a variant out of every answer."""
     service = Service.of(request)
-    made = await to_thread.run_sync(_ban, service.store, await _body(request, schemas.NewBan))
+    made = await to_thread.run_sync(_ban, service.store, await _body(request, requests.NewBan))
     await service.refresh()
     return _told(made)
 
 
 @router.get("/bans", openapi_extra=takes(RuleFilter))
-def bans(request: Request) -> schemas.Bans:
-    store, wanted = Service.of(request).store, validated(RuleFilter, query_of(request))
+def bans(request: Request) -> responses.Bans:
+    store, wanted = Service.of(request).store, read_query(request, RuleFilter)
     after = wanted.first_id()
     found = [one for one in store.rules.bans(_device(store, wanted.device)) if one.id > after]
     page = [_told(one) for one in found[: wanted.limit]]
-    return schemas.Bans(bans=page, next=_next(found, wanted.limit))
+    return responses.Bans(bans=page, next=_next(found, wanted.limit))
 
 
 @router.delete("/bans/{id}", status_code=204)
@@ -88,28 +96,28 @@ async def unban(request: Request, id: RuleId) -> None:
     await _delete(request, "ban", Service.of(request).store.rules.unban, id)
 
 
-async def _body(request: Request, model: type[Body]) -> Body:
-    validated(schemas.Request, query_of(request))
-    return validated(model, parse_json(await read_body(request, MAX_RULE_BYTES)))
+async def _body(request: Request, model: type[Model]) -> Model:
+    no_query(request)
+    return parse_body(await read_body(request, MAX_RULE_BYTES), model)
 
 
 async def _delete(request: Request, kind: str, delete: Callable[[int], bool], id: int) -> None:
-    validated(schemas.Request, query_of(request))
+    no_query(request)
     if not await to_thread.run_sync(delete, id):
         raise not_found(kind, id)
     await Service.of(request).refresh()
 
 
-def _pin(store: Store, new: schemas.NewPin) -> Pin:
+def _pin(store: Store, new: requests.NewPin) -> Pin:
     """A ban may be lifted later, so it does not stand in a pin's way here."""
-    chooser = Chooser(store, store.fleet.platforms(), (), schemas.Wishes(device=new.device))
+    chooser = Chooser(store, store.fleet.platforms(), (), requests.Wishes(device=new.device))
     candidate = chooser.named(new.problem, new.algorithm)
     if catalog.needs_device(new.algorithm) and not isinstance(candidate, Result):
         raise InvalidProblem("algorithm", f"{new.algorithm} can be pinned only once it is measured")
     return store.rules.pin(chooser.device, new.problem, new.algorithm, new.reason)
 
 
-def _ban(store: Store, new: schemas.NewBan) -> StoredBan:
+def _ban(store: Store, new: requests.NewBan) -> StoredBan:
     components = {name for one in store.fleet.platforms() for name in one.target.versions}
     family = new.algorithm.name if new.algorithm else new.family
     variant = None if str(new.algorithm) == family else new.algorithm  # A bare name is a family.
@@ -131,8 +139,8 @@ def _next(found: Sequence[Rule], limit: int) -> str | None:
     return str(found[limit - 1].id) if len(found) > limit else None
 
 
-def _told(stored: StoredBan) -> schemas.Ban:
-    return schemas.Ban(
+def _told(stored: StoredBan) -> responses.Ban:
+    return responses.Ban(
         id=stored.id,
         family=stored.ban.family,
         algorithm=stored.ban.variant,

@@ -18,24 +18,30 @@ from convkernels.problem import Problem
 from convkernels.program import Scales
 from convkernels.result import Description, Result
 from convkernels.variant import Variant
-from convtune import schemas
-from convtune.api import tensors
+from convtune import tensors
 from convtune.api.chooser import Chooser
 from convtune.api.errors import Rejected, too_large
+from convtune.api.inputs import MAX_HEADER_BYTES, Inputs, from_lists, from_safetensors
 from convtune.api.openapi import BINARY, FILE_BODY, json_body, reference, takes
 from convtune.api.reading import (
     PROBLEM_FIELDS,
     chunks_of,
-    parse_json,
+    parse_body,
     problem_query,
     query_of,
     read_body,
-    validated,
 )
 from convtune.api.service import Service
+from convtune.schemas import (
+    ALGORITHM_HEADER,
+    SAFETENSORS,
+    TIME_HEADER,
+    requests,
+    responses,
+)
 from convtune.settings import Settings
-from convtune.tensor_files import as_lists
-from convtune.worker.link import Reply, RunFailed, RunOrder, run_on
+from convtune.worker.link import Reply, run_on
+from convtune.worker.protocol import RunFailed, RunOrder
 
 router = APIRouter(tags=["running"])
 
@@ -46,7 +52,7 @@ _EXAMPLE = {
     "problem": {"input": [1, 1, 4], "filter": [1, 1, 2]},
     "tensors": {"input": [[[1, 2, 3, 4]]], "filter": [[[1, 10]]]},
 }
-_BODIES = json_body(reference(schemas.RunRequest), _EXAMPLE) | FILE_BODY
+_BODIES = json_body(reference(requests.RunRequest), _EXAMPLE) | FILE_BODY
 _FAILURES = {
     "wrong_result": (409, "wrong_result"),
     "too_large": (413, "too_large"),
@@ -57,8 +63,8 @@ _FAILURES = {
 
 class Run(NamedTuple):
     problem: Problem
-    options: schemas.RunOptions
-    inputs: tensors.Inputs
+    options: requests.RunOptions
+    inputs: Inputs
 
 
 async def _stack() -> AsyncIterator[AsyncExitStack]:
@@ -69,9 +75,9 @@ async def _stack() -> AsyncIterator[AsyncExitStack]:
 
 @router.post(
     "/run",
-    response_model=schemas.RunResult,
-    responses={200: {"content": {schemas.SAFETENSORS: BINARY}}},
-    openapi_extra=takes(Problem, schemas.RunOptions, body=_BODIES),
+    response_model=responses.RunResult,
+    responses={200: {"content": {SAFETENSORS: BINARY}}},
+    openapi_extra=takes(Problem, requests.RunOptions, body=_BODIES),
 )
 async def run(request: Request, until_sent: Annotated[AsyncExitStack, Depends(_stack)]) -> Response:
     """Compute on a worker. A safetensors body has its problem in the query."""
@@ -85,7 +91,7 @@ async def run(request: Request, until_sent: Annotated[AsyncExitStack, Depends(_s
         asked = await _read_safetensors(request, query)
         variant, reply = await until_sent.enter_async_context(_running(service, asked))
         return _Safetensors(asked.problem, variant, reply, service.settings)
-    options = validated(schemas.RunOptions, query)
+    options = requests.RunOptions.parse(query)
     body = await read_body(request, service.settings.max_body_bytes)
     asked = await to_thread.run_sync(_read_json, service.settings, body, options)
     async with _running(service, asked) as (variant, reply):
@@ -94,15 +100,15 @@ async def run(request: Request, until_sent: Annotated[AsyncExitStack, Depends(_s
 
 
 async def _read_safetensors(request: Request, query: dict[str, str]) -> Run:
-    problem, options = problem_query(schemas.RunOptions, query)
+    problem, options = problem_query(requests.RunOptions, query)
     settings = Service.of(request).settings
     _check_size(problem, settings)
-    body = chunks_of(request, settings.max_tensor_bytes + tensors.MAX_HEADER_BYTES)
-    return Run(problem, options, await tensors.from_safetensors(problem, body))
+    body = chunks_of(request, settings.max_tensor_bytes + MAX_HEADER_BYTES)
+    return Run(problem, options, await from_safetensors(problem, body))
 
 
-def _read_json(settings: Settings, body: bytes, options: schemas.RunOptions) -> Run:
-    given = validated(schemas.RunRequest, parse_json(body))
+def _read_json(settings: Settings, body: bytes, options: requests.RunOptions) -> Run:
+    given = parse_body(body, requests.RunRequest)
     for name in ("algorithm", "scales"):
         if getattr(given, name) and getattr(options, name):
             raise InvalidProblem(name, "is given both in the query and in the body")
@@ -111,24 +117,27 @@ def _read_json(settings: Settings, body: bytes, options: schemas.RunOptions) -> 
     _check_size(given.problem, settings)
     if sum(prod(tensor.shape) for tensor in given.problem.outputs.values()) > MAX_JSON_OUTPUTS:
         raise too_large(f"JSON carries up to {MAX_JSON_OUTPUTS:,} outputs; use safetensors")
-    return Run(given.problem, options, tensors.from_lists(given.problem, given.tensors))
+    return Run(given.problem, options, from_lists(given.problem, given.tensors))
 
 
 def _check_size(problem: Problem, settings: Settings) -> None:
-    nbytes, limit = tensors.nbytes(problem.inputs | problem.outputs), settings.max_tensor_bytes
+    nbytes, limit = (
+        tensors.nbytes(problem, problem.inputs | problem.outputs),
+        settings.max_tensor_bytes,
+    )
     if nbytes > limit:
         raise too_large(f"the tensors take {nbytes:,} bytes, and the limit is {limit:,}")
 
 
-def _scales(problem: Problem, given: schemas.RunScales | None) -> Scales:
+def _scales(problem: Problem, given: requests.RunScales | None) -> Scales:
     """A scale that would be ignored is an error: the caller expects another result."""
-    given = given or schemas.RunScales()
+    given = given or requests.RunScales()
     for name, value in given:
         if value != 1 and name == "residual" and "residual" not in problem.inputs:
             raise InvalidProblem("scales.residual", "needs a forward op with a residual")
         if value != 1 and name != "residual" and problem.dtype != "int8":
             raise InvalidProblem(f"scales.{name}", "is for int8 alone")
-    if abs(product := given.input * given.filter) > schemas.MAX_SCALE:
+    if abs(product := given.input * given.filter) > requests.MAX_SCALE:
         raise InvalidProblem("scales.filter", "times the input's scale is too large for float32")
     return Scales(product, given.residual, given.output)
 
@@ -168,8 +177,8 @@ def _choose(chooser: Chooser, asked: Run, limit_s: float) -> Description:
 
 
 def _as_json(problem: Problem, variant: Variant, time_us: float, content: bytes) -> Response:
-    outputs = as_lists(tensors.to_arrays(problem, content))
-    result = schemas.RunResult(tensors=outputs, algorithm=variant, time_us=time_us)
+    outputs = tensors.as_lists(tensors.as_outputs(problem, content))
+    result = responses.RunResult(tensors=outputs, algorithm=variant, time_us=time_us)
     return Response(result.model_dump_json(), media_type="application/json")
 
 
@@ -178,7 +187,9 @@ class _Safetensors(StreamingResponse):
         self, problem: Problem, variant: Variant, reply: Reply, settings: Settings
     ) -> None:
         algorithm, time_us = str(variant), str(reply.time_us)
-        header = tensors.safetensors_header(problem, {"algorithm": algorithm, "time_us": time_us})
+        header = tensors.safetensors_header(
+            problem, problem.outputs, algorithm=algorithm, time_us=time_us
+        )
 
         async def chunks() -> AsyncIterator[bytes]:
             yield header
@@ -186,11 +197,11 @@ class _Safetensors(StreamingResponse):
                 yield chunk
 
         headers = {
-            "Content-Length": str(len(header) + tensors.nbytes(problem.outputs)),
-            schemas.ALGORITHM_HEADER: algorithm,
-            schemas.TIME_HEADER: time_us,
+            "Content-Length": str(len(header) + tensors.nbytes(problem, problem.outputs)),
+            ALGORITHM_HEADER: algorithm,
+            TIME_HEADER: time_us,
         }
-        super().__init__(chunks(), headers=headers, media_type=schemas.SAFETENSORS)
+        super().__init__(chunks(), headers=headers, media_type=SAFETENSORS)
         self._max_silence_s = settings.max_silence_s
 
     async def stream_response(self, send: Send) -> None:

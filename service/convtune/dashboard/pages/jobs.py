@@ -8,13 +8,15 @@ from pydantic import Field
 
 from convkernels import key as keys
 from convkernels.vocabulary import OPS, AnyLayout
-from convtune import schemas
 from convtune.api.errors import not_found
 from convtune.api.service import Service
 from convtune.dashboard.breakdown import Layer, Total, by_family, by_layout, layers, op_of
 from convtune.dashboard.downloads import download
 from convtune.dashboard.formats import TIMES, ratio
 from convtune.dashboard.rendering import PageRoute, asked, render
+from convtune.schemas import (
+    requests,
+)
 from convtune.store import Job, Store
 
 router = APIRouter(route_class=PageRoute)
@@ -23,7 +25,7 @@ _JOBS_A_PAGE, _LAYERS_A_PAGE, _CHARTED_LAYERS = 50, 100, 12
 _COLUMNS = ("repeats", "status", "algorithm", "time_us", "baseline_us", "over_floor", "reason")
 
 
-class View(schemas.Request):
+class View(requests.Request):
     layout: AnyLayout = "channels_first"
     sort: Literal["layer", "time"] = "layer"
     page: Annotated[int, Field(ge=1)] = 1
@@ -31,7 +33,7 @@ class View(schemas.Request):
 
 @router.get("/ui/jobs")
 def jobs(request: Request) -> Response:
-    after = asked(request, schemas.Paging).after
+    after = asked(request, requests.Paging).after
     found = Service.of(request).store.jobs.recent(_JOBS_A_PAGE + 1, after)
     page = found[:_JOBS_A_PAGE]
     older = page[-1].id if len(found) > len(page) else None

@@ -1,6 +1,5 @@
 """The fleet, its queue, and which algorithm families win."""
 
-from collections import Counter
 from collections.abc import Sequence
 from math import exp
 from typing import NamedTuple
@@ -8,11 +7,13 @@ from typing import NamedTuple
 from fastapi import APIRouter, Request, Response
 
 from convkernels.target import Target
-from convtune import schemas
 from convtune.api.service import Service
 from convtune.dashboard.formats import hue, ratio
 from convtune.dashboard.rendering import PageRoute, asked, render
-from convtune.store import Job, Platform, Store, Worker, pick_platform
+from convtune.schemas import (
+    requests,
+)
+from convtune.store import Job, Platform, Store, Worker, devices_of, pick_platform
 from convtune.store.reports import Wins
 
 router = APIRouter(route_class=PageRoute)
@@ -20,8 +21,8 @@ router = APIRouter(route_class=PageRoute)
 _JOBS = 6
 
 
-class Choice(schemas.Request):
-    device: schemas.DeviceId | None = None
+class Choice(requests.Request):
+    device: requests.DeviceId | None = None
 
 
 class Device(NamedTuple):
@@ -72,13 +73,8 @@ def workers(request: Request) -> Response:
 
 
 def _devices(store: Store, platforms: Sequence[Platform]) -> list[Device]:
-    tasks, alive = store.jobs.queue_lengths(), Counter[str]()
-    for platform in platforms:
-        alive[platform.device] += platform.live_workers
-    return [
-        Device(pick_platform(platforms, id).target, count, tasks.get(id, 0))
-        for id, count in alive.items()
-    ]
+    tasks = store.jobs.queue_lengths()
+    return [Device(p.target, p.live_workers, tasks.get(p.device, 0)) for p in devices_of(platforms)]
 
 
 def _workers(store: Store) -> list[Worker]:

@@ -12,13 +12,16 @@ from convkernels.form import Form
 from convkernels.problem import Problem
 from convkernels.target import Target
 from convkernels.vocabulary import OPS, Layout
-from convtune import schemas
 from convtune.api.chooser import Chooser
 from convtune.api.service import Service
 from convtune.dashboard.downloads import download
 from convtune.dashboard.formats import duration, hue, size
 from convtune.dashboard.rendering import PageRoute, asked, render
 from convtune.dashboard.standings import Standing, standings
+from convtune.schemas import (
+    requests,
+    responses,
+)
 from convtune.store import Platform, Store
 from convtune.store.reports import Winner
 
@@ -28,10 +31,10 @@ _MEASURES = ("status", "time_us", "spread_us", "host_us", "workspace_bytes", "er
 _WORST_FIRST = ("wrong", "failed", "timeout", "unavailable", "skipped")
 
 
-class Question(schemas.Request):
+class Question(requests.Request):
     key: str
-    device: schemas.DeviceId | None = None
-    job: schemas.Note | None = None
+    device: requests.DeviceId | None = None
+    job: requests.Note | None = None
     """A tuning of this problem, to follow."""
 
 
@@ -39,7 +42,7 @@ class Dossier(NamedTuple):
     problem: Problem
     form: Form
     target: Target
-    answer: schemas.Answer | None
+    answer: responses.Answer | None
     refusal: str | None
     standings: list[Standing]
 
@@ -96,7 +99,7 @@ def _dossier(store: Store, platforms: Sequence[Platform], question: Question) ->
     problem = Problem.from_key(question.key)
     device = question.device or next((platform.device for platform in platforms), None)
     bans, form = store.rules.bans(device), Form.of(problem)
-    chooser = Chooser(store, platforms, bans, schemas.Wishes(device=device))
+    chooser = Chooser(store, platforms, bans, requests.Wishes(device=device))
     answer = refusal = None
     try:
         answer = chooser.answer(problem)

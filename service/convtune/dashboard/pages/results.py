@@ -10,12 +10,14 @@ from pydantic import Field
 
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.vocabulary import OPS, SPELLINGS, Dtype, Layout, Op, spelled
-from convtune import schemas
 from convtune.api.routes.listings import ProblemFilter
 from convtune.api.service import Service
 from convtune.dashboard.downloads import download
 from convtune.dashboard.formats import TIMES, utc
 from convtune.dashboard.rendering import PageRoute, asked, render
+from convtune.schemas import (
+    requests,
+)
 from convtune.store import Sort, Store
 
 router = APIRouter(route_class=PageRoute)
@@ -35,7 +37,7 @@ _KEY_PARTS = ((spelled(Op), "{}."), (spelled(Dtype), ".{}."), (spelled(Layout), 
 
 
 class Filter(ProblemFilter):
-    layer_family: schemas.Note | None = None
+    layer_family: requests.Note | None = None
     sort: Sort = "tuned_at"
     descending: bool = True
     limit: Annotated[int, Field(ge=1, le=1000)] = 50
