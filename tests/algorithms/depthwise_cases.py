@@ -1,5 +1,6 @@
 """Seeded depthwise problems at awkward sizes, and variants that no search would offer."""
 
+from contextlib import suppress
 from math import prod
 
 from convkernels.algorithms.catalog import lower
@@ -22,6 +23,34 @@ def depthwise_form(rng, family="depthwise"):
             return form
 
 
+def bias_gradient_form(rng, family="depthwise"):
+    """A filter gradient with a bias that is not the plain sum of y."""
+    while True:
+        form = depthwise_form(rng, family)
+        if form.result == "w" and (form.bias == "full" or form.bias_operand == "x"):
+            return form
+
+
+def any_layer(rng):
+    """Of any size, from all that the family is to take."""
+    while True:
+        fields = _fields(rng, banded=False)
+        groups, rank = fields["groups"], len(fields["stride"])
+        fields["input"] = [rng.choice([1, 7, 64]), groups, *rng.choices([1, 7, 65, 300], k=rank)]
+        fields["filter"][2:] = rng.choices([2, 3, 8, 31] + [32, 255, 4096] * (rank == 1), k=rank)
+        fields["stride"] = rng.choices([1, 1, 2, 3, 7, 32], k=rank)
+        fields["dilation"] = rng.choices([1, 1, 2, 5, 24], k=rank)
+        fields["output_padding"] = 0
+        fields["padding"] = [
+            [rng.choice([-1, 0, window // 2 * step, window * step]) for _ in range(2)]
+            for window, step in zip(fields["filter"][2:], fields["dilation"], strict=True)
+        ]
+        with suppress(InvalidProblem):
+            problem = Problem.parse(fields)
+            if Form.of(problem).nbytes < 2**36:
+                return problem
+
+
 def wild_variant(rng, family, form, target):
     """Any parameters that `lower` accepts: it must refuse all that it would get wrong."""
     for _ in range(3000):
@@ -31,8 +60,9 @@ def wild_variant(rng, family, form, target):
             vector=vector,
             tile_h=rng.randint(1, 6),
             tile_w=rng.choice([1, 2, 3, 4, 6, 8, 8, 16, 24]),
-            unroll_h=rng.choice([1, 2, 32, 32]),
+            unroll_h=rng.choice([1, 2, 3, 32, 32]),
             unroll_w=rng.choice([1, 2, 4, 8, 32, 32]),
+            paired=rng.randint(0, 1),
             channels=vector * rng.randint(1, 8),
             **{f"box_{axis}": rng.choice([1, 2, 3, 100]) for axis in "ndhw"},
             slots=rng.choice([1, 2, 5, 16, 32]),
@@ -51,8 +81,6 @@ def wild_variant(rng, family, form, target):
 def _fields(rng, banded):
     rank, layout = rng.choice([1, 2, 2, 2, 3]), rng.choice(["nchw", "nhwc"])
     groups, multiplier = rng.choice([2, 3, 4, 8, 16, 17, 24]), rng.choice([1, 1, 1, 2, 3])
-    if banded and layout == "nhwc":
-        groups, multiplier = groups + groups % 2, 1
     longest, widest = {1: (150, rng.choice([8, 100])), 2: (24, rng.choice([5, 12])), 3: (9, 4)}[
         rank
     ]
@@ -62,7 +90,6 @@ def _fields(rng, banded):
     window = [rng.randint(1, widest) for _ in sizes]
     stride, dilation = ([rng.choice([1, 1, 1, 2, 2, 3]) for _ in sizes] for _ in range(2))
     if banded:
-        stride[-1] = dilation[-1] = 1
         window[-1] += 2 * (prod(window) < 12)
     transposed, dtype = (
         rng.random() < 0.25,
@@ -77,6 +104,7 @@ def _fields(rng, banded):
         "groups": groups,
         "transposed": transposed,
         "stride": stride,
+        "output_padding": [rng.randrange(n) * transposed for n in stride],
         "dilation": dilation,
         "padding": [
             rng.choice([[n // 2, n // 2], [rng.randint(-1, n + 1), rng.randint(-1, n)]])
@@ -87,6 +115,7 @@ def _fields(rng, banded):
         "layout": layout,
         "mode": rng.choice(["convolution", "cross_correlation"]),
         "bias": rng.choice([False, True, True, "full"]),
+        "bias_dtype": rng.choice([dtype, "f32"]),
         "residual": rng.random() < 0.3,
         "activation": rng.choice(["identity", "identity", "relu", "silu"]),
     }

@@ -1,10 +1,12 @@
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
 from convkernels.algorithms.catalog import describe, lower
 from convkernels.algorithms.depthwise.banks import wavefronts
+from convkernels.algorithms.depthwise.bias import Share
 from convkernels.algorithms.depthwise.sweep import Sweep
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.devices.cuda.compiler import run_nvrtc
@@ -12,7 +14,13 @@ from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form
 from convkernels.measure.verify import check
 from convkernels.problem import Problem
-from tests.algorithms.depthwise_cases import depthwise_form, wild_variant
+from convkernels.view import View
+from tests.algorithms.depthwise_cases import (
+    any_layer,
+    bias_gradient_form,
+    depthwise_form,
+    wild_variant,
+)
 from tests.targets import H100
 
 NAMES = ["depthwise", "depthwise_banded"]
@@ -29,6 +37,8 @@ EXTREME = [
     "bf16.nhwc.i2x3x33x33.f192x1x3x3.g3",
     "bf16.nchw.i3x7x100000.f14x1x7.s300.g7",
     "f32.nhwc.i1x24x9x9.f1536x1x11x11.p5.g24",
+    "bf16.nchw.i2x5x9x9.f5x1x2x2.s5.p-3:2.g5.op4.transposed.bias",
+    "f32.nhwc.i3x4x70x1.f8x1x70x1.g4.fullbias",
 ]
 GIANT = "i3x16x7000x7000.f16x1x3x5.p1.g16"
 
@@ -41,14 +51,17 @@ def offers(name, form, target=H100):
     return list(FAMILIES[name].offers(form, target))
 
 
+def random_axis(rng, longest=40, widest=6):
+    sizes = rng.randint(1, longest), rng.randint(1, longest), rng.randint(1, widest)
+    return Axis(*sizes, rng.randint(1, 4), rng.randint(1, 3), rng.randint(-3, widest))
+
+
 @pytest.mark.parametrize("result", ["x", "y"])
 def test_a_box_of_the_source_holds_every_term_of_its_positions(result):
     rng = random.Random(0)
     for _ in range(500):
-        window, stride, dilation = rng.randint(1, 6), rng.randint(1, 4), rng.randint(1, 3)
-        axis = Axis(
-            rng.randint(1, 40), rng.randint(1, 40), window, stride, dilation, rng.randint(-3, 6)
-        )
+        axis = random_axis(rng)
+        _, _, window, stride, dilation, _ = axis
         sweep, periods = Sweep.of(axis, result, rng.randint(1, 6), window), rng.randint(1, 3)
         terms = [
             (y * stride + tap * dilation - axis.pad, y)
@@ -61,6 +74,44 @@ def test_a_box_of_the_source_holds_every_term_of_its_positions(result):
             first = (position // size * size * sweep.up + sweep.offset) // sweep.down
             start = max(0, min(first, sweep.source - extent))
             assert start <= source < start + extent, (axis, sweep, periods)
+
+
+def test_the_boxes_shares_hold_each_position_of_x_once():
+    rng, held = random.Random(0), Counter()
+    for _ in range(500):
+        sweep = Sweep.of(random_axis(rng), "w", rng.randint(1, 6), rng.randint(1, 6))
+        periods = rng.randint(1, min(3, sweep.periods))
+        share, extent = Share.of_source(sweep, periods), sweep.source_extent(periods)
+        starts = [box * share.step for box in range(-(-sweep.periods // periods))]
+        ends = [*starts[1:], starts[-1] + share.longest]
+        owned = [range(a, min(b, sweep.source)) for a, b in zip(starts, ends, strict=True)]
+        assert [x for part in owned for x in part] == list(range(sweep.source)), sweep
+        assert max(map(len, owned)) <= share.longest
+        held[share.held] += 1
+        for start, part in zip(starts, owned, strict=True) if share.held else ():
+            corner = max(0, min(start + sweep.offset, sweep.source - extent))
+            assert set(part) <= set(range(corner, corner + extent)), (sweep, periods)
+    assert min(held[True], held[False]) > 50
+
+
+@pytest.mark.parametrize("result", ["x", "y"])
+def test_a_tile_visits_every_chunk_that_meets_the_source(result):
+    rng, spared = random.Random(0), 0
+    for _ in range(500):
+        axis = random_axis(rng, longest=8, widest=20)
+        sweep = Sweep.of(axis, result, rng.randint(1, 4), rng.randint(1, 4))
+        spared += sweep.visits < sweep.chunks
+        for origin in range(sweep.size):
+            fine = [
+                ((origin + i * sweep.spacing) * sweep.up + tap * axis.dilation + sweep.offset, tap)
+                for i in range(sweep.tile)
+                for tap in range(axis.window)
+            ]
+            met = [
+                tap // sweep.unroll for at, tap in fine if 0 <= at / sweep.down <= sweep.source - 1
+            ]
+            assert not met or max(met) - min(met) < sweep.visits, sweep
+    assert spared > 50
 
 
 def test_a_strided_data_gradient_keeps_only_the_taps_that_land():
@@ -117,6 +168,40 @@ def test_a_filter_gradient_has_a_reproducible_offer_without_workspace():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("seed", range(6))
+def test_only_one_kernel_reads_the_operand_of_a_bias_gradient(name, seed):
+    rng = random.Random(seed)
+    form = bias_gradient_form(rng, name)
+    first, *rest = lower(form, wild_variant(rng, name, form, H100), H100).steps
+    assert {step.arguments[0].buffer for step in rest} <= {"workspace"}
+    written = [a for step in (first, *rest) for a in step.arguments if isinstance(a, View)]
+    assert "grad_bias" in {view.buffer for view in written}
+    assert first.kernel.name.encode() in run_nvrtc(first.kernel, 90)[0]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_has_a_promising_offer_for_any_depthwise_layer(seed):
+    form = Form.of(any_layer(random.Random(seed)))
+    first = offers("depthwise", form)[0]
+    assert first.promising
+    assert lower(form, first.variant, H100).steps
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "fwd.bf16.nchw.i32x512x800.f512x1x87.d2.p86.g512",
+        "wgrad.f16.nchw.i32x128x56x56.f128x1x7x7.d3.p9.g128",
+        "fwd.f16.nchw.i16x64x96x96.f64x1x13x13.s2.p6.g64",
+        "dgrad.bf16.nhwc.i32x249x28x28.f249x1x5x49.p2x24.g249",
+        "wgrad.bf16.nhwc.i16x3x300x300.f3x1x15x15.p7.g3",
+    ],
+)
+def test_bands_are_promising_with_dilation_stride_and_odd_channels(key):
+    assert offers("depthwise_banded", form_of(key))[0].promising
+
+
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("op", OPS)
 def test_neighbours_of_a_leader_differ_from_it_and_can_be_lowered(name, op):
     form = form_of(f"{op}.f16.nchw.i24x80x60x44.f80x1x5x7.p2x3.g80")
@@ -140,7 +225,8 @@ def test_a_large_window_leaves_one_register_tile_promising():
         ("depthwise", "fwd.f32.nchw.i2x8x9x9.f8x2x3x3.g4", "only depthwise"),
         ("depthwise", "fwd.f32.nchw.i2x1x9x9.f64x1x3x3", "only depthwise"),
         ("depthwise_banded", "fwd.f16.nchw.i2x8x9x9.f8x1x3x3.g8", "small a window"),
-        ("depthwise_banded", "fwd.f16.nchw.i2x8x19x19.f8x1x7x7.s2.g8", "stride"),
+        ("depthwise_banded", "dgrad.f16.nchw.i2x8x19x19.f8x1x7x7.s2.g8", "stride"),
+        ("depthwise_banded", "fwd.f16.nchw.i2x8x50x50.f8x1x7x7.d5.g8", "at most 4"),
     ],
 )
 def test_declines_with_a_reason(name, key, reason):
@@ -210,6 +296,16 @@ def assert_keeps_its_promises(cuda, form, variant):
 def test_matches_the_reference_at_awkward_sizes(cuda, name, seed):
     rng = random.Random(seed)
     form = depthwise_form(rng, name)
+    assert_keeps_its_promises(cuda, form, offers(name, form, cuda.target)[0].variant)
+    assert_keeps_its_promises(cuda, form, wild_variant(rng, name, form, cuda.target))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("seed", range(12))
+def test_bias_gradients_of_transposed_layers_and_full_ones_match_the_reference(cuda, name, seed):
+    rng = random.Random(seed)
+    form = bias_gradient_form(rng, name)
     assert_keeps_its_promises(cuda, form, offers(name, form, cuda.target)[0].variant)
     assert_keeps_its_promises(cuda, form, wild_variant(rng, name, form, cuda.target))
 

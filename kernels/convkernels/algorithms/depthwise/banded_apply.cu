@@ -4,9 +4,12 @@
 #include "banded_tile.cuh"
 #include "apply.cuh"
 
-// The band has tap k - j - SKIP at source column k and result column j. So a row of taps between
-// zeros, in pairs as the source is, holds all that any thread needs of it, at k - j + MARGIN.
-constexpr int MARGIN = OCTET_COLUMNS - 1, FILTER_ROW = (2 * STRIPS + 1) * OCTET_COLUMNS;
+// At source column k and result column j, the band has what the window has k - j * UP - SKIP columns
+// in. So a row of taps between zeros holds all that any thread needs of it, at k - j * UP + SLOPE.
+// An entry of the row has the lane's channels, or for a single channel that entry and the next.
+constexpr int FILTER_ROW = (2 * STRIPS + Width::UP) * OCTET_COLUMNS;
+constexpr int ENTRY_WORDS = ceil_div(VECTOR, 2);
+using Entry = Vector<uint32, ENTRY_WORDS>;
 constexpr int FILTER_CHUNK = Height::UNROLL * FILTER_ROW;
 
 INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
@@ -19,19 +22,21 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
     const Chunk chunk = Chunk::of(step % CHUNKS);
     const int tap_row = chunk.row * Height::UNROLL + row % Height::UNROLL;
     const int start = chunk.column * Width::UNROLL;
-    const int first = int(index % PIECES) * OCTET_COLUMNS - MARGIN - SKIP;
+    const int first = int(index % PIECES) * OCTET_COLUMNS - SLOPE - SKIP;
     // The last chunks reach past the window, with zeros.
     const uint32 taps = tap_row < Height::WINDOW ? min(Width::UNROLL, Width::WINDOW - start) : 0;
-    const T* const from = w + filter_offset(pair, chunk.depth, tap_row, start + first);
+    const T* const from = w + filter_offset(pair, chunk.depth, tap_row, start);
     const auto tap = [&](int i, int channel) -> uint32 {
-      const auto offset = channel * W_STRIDE[0] + i * (REVERSED ? -1 : 1) * W_STRIDE[4];
-      return uint32(first + i) < taps ? from[offset].bits : 0;
+      const int column = (first + i) / Width::DILATION;
+      const bool exists = uint32(column) < taps && column * Width::DILATION == first + i;
+      const auto offset = channel * W_STRIDE[0] + column * (REVERSED ? -1 : 1) * W_STRIDE[4];
+      return exists ? from[offset].bits : 0;
     };
-    Vector<uint32, OCTET_COLUMNS * WORDS> pairs;
+    Vector<uint32, OCTET_COLUMNS * ENTRY_WORDS> pairs;
 #pragma unroll
-    for (int k = 0; k < OCTET_COLUMNS * WORDS; ++k) {
-      const int i = k / WORDS, channel = k % WORDS * 2;
-      const uint32 next = CHANNELS_LAST ? tap(i, channel + 1) : tap(i + 1, channel);
+    for (int k = 0; k < OCTET_COLUMNS * ENTRY_WORDS; ++k) {
+      const int i = k / ENTRY_WORDS, channel = k % ENTRY_WORDS * 2;
+      const uint32 next = VECTOR > 1 ? tap(i, channel + 1) : tap(i + 1, channel);
       pairs.at[k] = tap(i, channel) | next << 16;
     }
     reinterpret_cast<decltype(pairs)*>(filters)[index] = pairs;
@@ -40,10 +45,10 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
 
 using Sums = float[Height::TILE][OCTETS][WORDS][4];
 
-INLINE void add_chunk(Sums& sums, const Rows& low, const Rows& high, const Words* filter) {
+INLINE void add_chunk(Sums& sums, const Rows& low, const Rows& high, const Entry* filter) {
   // Of two channels in an octet, each result meets only its own.
-  const uint32 own_channel = !CHANNELS_LAST ? ~0u : quad() % 2 ? 0xffff0000 : 0xffff;
-  filter += own_column() - quad() / (2 / OWN_COLUMNS) + MARGIN;
+  const uint32 own_channel = !PAIRED ? ~0u : quad() % 2 ? 0xffff0000 : 0xffff;
+  filter += own_column() - quad() / OCTET_CHANNELS * Width::UP + SLOPE;
   uint32 bands[Height::UNROLL][STRIPS][WORDS][2];
   const auto begin = [&](int row) {
 #pragma unroll
@@ -51,13 +56,14 @@ INLINE void add_chunk(Sums& sums, const Rows& low, const Rows& high, const Words
       if (row != Height::meets(0, tap_row)) continue;
 #pragma unroll
       for (int i = 0; i < 2 * STRIPS; ++i) {
-        const Words taps =
-            i * OCTET_COLUMNS < BAND ? filter[tap_row * FILTER_ROW + i * OCTET_COLUMNS] : Words{};
+        const bool inside = i * OCTET_COLUMNS < BAND;
+        const Words taps = read_octet<VECTOR == 1 ? 2 : 1>(
+            reinterpret_cast<const T*>(filter + tap_row * FILTER_ROW + i * OCTET_COLUMNS), VECTOR,
+            inside, inside);
 #pragma unroll
         for (int word = 0; word < WORDS; ++word) {
           uint32(&band)[2] = bands[tap_row][i / 2][word];
-          band[i % 2] =
-              i * OCTET_COLUMNS < BAND ? taps.at[word] & own_channel : zero_beside(band[0]);
+          band[i % 2] = inside ? taps.at[word] & own_channel : zero_beside(band[0]);
         }
       }
     }
@@ -76,12 +82,13 @@ INLINE void write_tile(const Task& task, const Sums& sums, const Point& origin, 
     const int row = i / OCTETS, octet = i % OCTETS;
     float values[2 * WORDS];
 #pragma unroll
-    for (int k = 0; k < 2 * WORDS; ++k) values[k] = sums[row][octet][k / 2][2 * half + k % 2];
+    for (int k = 0; k < 2 * WORDS; ++k)
+      values[PAIRED ? k : k % 2 * WORDS + k / 2] = sums[row][octet][k / 2][2 * half + k % 2];
 #pragma unroll
     for (int k = 0; k < OWN_COLUMNS; k += TILED_GRAIN) {
       const int column = octet * OCTET_COLUMNS + k;
       if (Height::holds(origin.at[HEIGHT], row) && holds_column(origin, column))
-        task.write<TILED_GRAIN * VECTOR>(first, row, column, values + k);
+        task.write<TILED_GRAIN * VECTOR>(first, row, column, values + k * VECTOR);
     }
   }
 }
@@ -96,7 +103,7 @@ INLINE void apply_filters(const Task& task) {
         return Rows(task.under(tiles.origins[half], patch, step), patch, tiles.exist[half]);
       };
       add_chunk(sums, rows(0), rows(1),
-                reinterpret_cast<const Words*>(task.filters) + step * FILTER_CHUNK);
+                reinterpret_cast<const Entry*>(task.filters) + step * FILTER_CHUNK);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half)

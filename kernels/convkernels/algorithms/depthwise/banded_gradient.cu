@@ -24,7 +24,7 @@ INLINE void add_tiles(Sums& sums, const Task& task) {
       const bool exists = tiles.exist[half] && Height::holds(origin.at[HEIGHT], i);
       return read_octet<TILED_GRAIN>(task.tile(origin) + i * Height::SPACING * Tiled::step(HEIGHT) +
                                          (own_column() + column) * Tiled::step(WIDTH),
-                                     exists && holds_column(origin, column),
+                                     Tiled::step(WIDTH), exists && holds_column(origin, column),
                                      exists && holds_column(origin, column + 1));
     };
     uint32 y[Height::TILE][OCTETS][WORDS][2];
@@ -56,7 +56,7 @@ INLINE void add_tiles(Sums& sums, const Task& task) {
 // All sums go in one round. Diagonals are gathered through the warp's own patch of shared memory.
 INLINE void hand_in(const Sums& sums, int, float* to) {
   static_assert(ROUND == SUMS);
-  constexpr int PITCH = 16 * STRIPS + 4, OCTET_CHANNELS = 2 / OWN_COLUMNS;
+  constexpr int PITCH = 16 * STRIPS + 4;
   const int thread = threadIdx.x % 32;
   float* const patch =
       shared_memory<float>() + SUMS * SEAT_PITCH + threadIdx.x / 32 * WORDS * 8 * PITCH;
@@ -71,19 +71,20 @@ INLINE void hand_in(const Sums& sums, int, float* to) {
     }
     __syncwarp();
     for (uint32 index = thread; index < Width::UNROLL * VECTOR; index += 32) {
-      const int tap = index / VECTOR, word = index % VECTOR / 2, channel = index % OCTET_CHANNELS;
+      const int word = index % VECTOR / OCTET_CHANNELS, channel = index % OCTET_CHANNELS;
+      const int column = SKIP + index / VECTOR * Width::DILATION;
       const float* const diagonal =
-          patch + (8 * word + channel) * PITCH + (SKIP + tap) * OCTET_CHANNELS + channel;
+          patch + (8 * word + channel) * PITCH + column * OCTET_CHANNELS + channel;
       float total = 0;
 #pragma unroll
-      for (int j = 0; j < 8; j += OCTET_CHANNELS) total += diagonal[j * (PITCH + 1)];
+      for (int j = 0; j < 8; j += OCTET_CHANNELS) total += diagonal[j * (PITCH + Width::UP)];
       to[(tap_row * Width::UNROLL * VECTOR + index) * SEAT_PITCH] = total;
     }
   }
   if constexpr (SUMS_Y) {
 #pragma unroll
     for (int v = 0; v < VECTOR; ++v) {
-      float total = CHANNELS_LAST ? sums.y[v / 2][v % 2] : sums.y[0][0] + sums.y[0][1];
+      float total = PAIRED ? sums.y[v / 2][v % 2] : sums.y[v][0] + sums.y[v][1];
       total += __shfl_xor_sync(~0u, total, 1);
       total += __shfl_xor_sync(~0u, total, 2);
       if (thread == 0) to[(CHUNK_TAPS * VECTOR + v) * SEAT_PITCH] = total;

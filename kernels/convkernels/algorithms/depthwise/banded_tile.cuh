@@ -1,22 +1,28 @@
-// Tiles on the tensor cores, for 16-bit tensors whose last spatial axis is dense and unstrided.
+// Tiles on the tensor cores, for 16-bit tensors.
 //
-// The unit is an octet: 8 columns of a channel, or in channels-last 4 columns of two channels, so
-// that either way a register holds two neighbours in memory. A row of the window is a banded matrix
-// from the source's octets to one of the result's. A warp takes 16 tiles, which are the rows of its
-// matrix products, and reads each source row once for all the tile rows that it meets. The band's
-// zeros cost little: the bound is shared memory, which delivers an octet of 8 tiles a cycle.
+// The unit is an octet: 8 columns of a channel, or if PAIRED 4 columns of two channels, which is how
+// channels-last holds them. A row of the window is a banded matrix from the source's octets to one
+// of the result's: a stride makes the band steeper, and a dilation puts zeros into it. A warp takes
+// 16 tiles, which are the rows of its matrix products, and reads each source row once for all the
+// tile rows that it meets. The band's zeros cost little: the bound is shared memory, which delivers
+// an octet of 8 tiles a cycle.
 
 #include "sweep.cuh"
 
 constexpr int SEAT_THREADS = 32, WARP_TILES = 16;
-// A thread's columns in an octet, and the registers that one read of them fills.
-constexpr int OWN_COLUMNS = CHANNELS_LAST ? 1 : 2, WORDS = CHANNELS_LAST ? VECTOR / 2 : 1;
+// A thread has a register's worth of each octet, and a lane's channels make WORDS octets.
+constexpr int OCTET_CHANNELS = PAIRED ? 2 : 1, OWN_COLUMNS = 2 / OCTET_CHANNELS;
+constexpr int WORDS = VECTOR / OCTET_CHANNELS;
 constexpr int OCTET_COLUMNS = 4 * OWN_COLUMNS, OCTETS = Width::TILE / OCTET_COLUMNS;
-// Pairs of columns are read from an even column on.
-constexpr int ODD_START = Width::LEAST & (OWN_COLUMNS - 1), SKIP = SOURCE_GRAIN > 1 ? ODD_START : 0;
+// Channels-first, pairs of columns are read from an even column on.
+constexpr int ODD_START = CHANNELS_LAST ? 0 : Width::LEAST & 1;
+constexpr int SKIP = SOURCE_GRAIN > 1 ? ODD_START : 0;
+// From an octet's first column to its last, in the source.
+constexpr int SLOPE = (OCTET_COLUMNS - 1) * Width::UP;
 // The source columns that an octet of the tile meets, and the pairs of octets that they fill.
-constexpr int BAND = ODD_START + OCTET_COLUMNS - 1 + Width::UNROLL;
-constexpr int STRIPS = ceil_div(BAND, 2 * OCTET_COLUMNS), SOURCE_OCTETS = OCTETS + 2 * STRIPS - 1;
+constexpr int BAND = ODD_START + SLOPE + (Width::UNROLL - 1) * Width::DILATION + 1;
+constexpr int STRIPS = ceil_div(BAND, 2 * OCTET_COLUMNS);
+constexpr int SOURCE_OCTETS = (OCTETS - 1) * Width::UP + 2 * STRIPS;
 
 using Words = Vector<uint32, WORDS>;
 
@@ -48,13 +54,23 @@ INLINE void for_each_tiles(const Seat& seat, const Point& corner, Work work) {
   }
 }
 
-// A thread's share of an octet, with zeros for its columns that are not valid.
-template <int GRAIN>
-INLINE Words read_octet(const T* from, bool first_valid, bool last_valid) {
+// A thread's share of an octet, with zeros for its columns that are not valid. They lie `step` apart.
+template <int GRAIN, class Step>
+INLINE Words read_octet(const T* from, Step step, bool first_valid, bool last_valid) {
   Words words{};
-  if constexpr (GRAIN < OWN_COLUMNS)
-    words.at[0] = (first_valid ? from[0].bits : 0u) | (last_valid ? from[1].bits : 0u) << 16;
-  else if (first_valid) words = *reinterpret_cast<const Words*>(from);
+  if constexpr (GRAIN == OWN_COLUMNS) {
+    if (first_valid) words = *reinterpret_cast<const Words*>(from);
+  } else if constexpr (VECTOR == 1) {
+    words.at[0] = (first_valid ? from[0].bits : 0u) | (last_valid ? from[step].bits : 0u) << 16;
+  } else {
+    using Column = Vector<uint32, ceil_div(VECTOR, 2)>;
+    Column first{}, last{};
+    if (first_valid) first = *reinterpret_cast<const Column*>(from);
+    if (last_valid) last = *reinterpret_cast<const Column*>(from + step);
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i)
+      words.at[i] = __byte_perm(first.at[i / 2], last.at[i / 2], i % 2 ? 0x7632 : 0x5410);
+  }
   return words;
 }
 
@@ -88,7 +104,7 @@ struct Rows {
     const bool inside = !empty(octet) && rows.inside(row);
     return read_octet<SOURCE_GRAIN>(first + row * Height::SPACING * Source::step(HEIGHT) +
                                         octet * OCTET_COLUMNS * Source::step(WIDTH),
-                                    inside && valid[octet][0],
+                                    Source::step(WIDTH), inside && valid[octet][0],
                                     inside && valid[octet][OWN_COLUMNS - 1]);
   }
 };
@@ -119,9 +135,11 @@ INLINE void sweep(const Rows& low, const Rows& high, Begin begin, Product produc
 #pragma unroll
     for (int k = 0; k < STRIPS * OCTETS * WORDS; ++k) {
       const int word = k % WORDS, octet = k / WORDS % OCTETS, strip = k / WORDS / OCTETS;
-      const int left = octet + 2 * strip, right = left + 1;
+      const int left = octet * Width::UP + 2 * strip, right = left + 1;
       if (Rows::empty(left) && Rows::empty(right)) continue;
-      constexpr bool INTERLEAVED = WORDS > 1 && !TRANSPOSE;
+      constexpr bool INTERLEAVED = PAIRED && WORDS > 1 && !TRANSPOSE;
+      // With an even stride, an octet is always on the same side of its strips.
+      constexpr bool BOTH_SIDES = OCTETS > 1 && Width::UP % 2;
       uint32 matrix[4];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -130,7 +148,7 @@ INLINE void sweep(const Rows& low, const Rows& high, Begin begin, Product produc
                                               : INTERLEAVED     ? left_copy(a)
                                                                 : a;
         matrix[TRANSPOSE ? 2 * half + 1 : half + 2] = Rows::empty(right)          ? zero_beside(a)
-                                                      : INTERLEAVED || OCTETS > 1 ? right_copy(b)
+                                                      : INTERLEAVED || BOTH_SIDES ? right_copy(b)
                                                                                   : b;
       }
 #pragma unroll

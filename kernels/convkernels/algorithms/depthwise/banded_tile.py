@@ -11,6 +11,9 @@ from convkernels.errors import Unavailable
 from convkernels.form import Form
 from convkernels.view import View
 
+# Beyond this stride or dilation along a row, a band is nearly all zeros.
+_SPARSEST = 4
+
 
 @dataclass(frozen=True)
 class BandedTile(Tile):
@@ -18,51 +21,65 @@ class BandedTile(Tile):
 
     kernels = "banded"
     seat_threads, seat_tiles = 32, 16
+    dense_rows = True
 
     @classmethod
     def shapes(cls, form: Form) -> Iterator[list[Shape]]:
+        kinds = [(1, 0)]
+        if form.layout == "channels_last":
+            kinds = [(vector, paired) for vector in (8, 4, 2) for paired in (1, 0)]
+        yield [shape for kind in kinds for shape in cls._shapes(form, *kind)]
+        yield list(cls._shapes(form, 1, 0))
+
+    @staticmethod
+    def _shapes(form: Form, vector: int, paired: int) -> Iterator[Shape]:
         height, width = (Sweep.of(axis, form.result) for axis in form.axes[1:])
-        channels_last = form.layout == "channels_last"
-        octet = 4 if channels_last else 8
-        parts = (1, 2, 3, 4, 6, 8) if height.window > (6 if channels_last else 9) else (1,)
+        octet = 4 if paired else 8
+        parts = (1, 2, 3, 4, 6, 8) if height.window > (6 if vector > 1 else 9) else (1,)
         widest = min(width.size + octet - 1, octet * (7 if form.rank == 1 else 4))
-        columns = width.window if width.window <= 11 * octet else 7 * octet
-        yield [
-            Shape(vector, tile_h, tile_w, unroll_h, columns)
-            for vector in ((8, 4, 2) if channels_last else (1,))
-            for unroll_h in {ceil_div(height.window, count) for count in parts}
-            for tile_h in height.sides(unroll_h, 16)
-            for tile_w in range(octet, widest + 1, octet)
-        ]
+        whole = width.window * width.dilation <= 11 * octet
+        columns = width.window if whole else 7 * octet // width.dilation // 2 * 2
+        for unroll_h in {ceil_div(height.window, count) for count in parts}:
+            for tile_h in height.sides(unroll_h, 16):
+                for tile_w in range(octet, widest + 1, octet):
+                    yield Shape(vector, tile_h, tile_w, unroll_h, columns, paired)
 
     def check(self) -> None:
         super().check()
         width = self.sweeps[2]
-        if (width.up, width.dilation) != (1, 1) or any(sweep.down > 1 for sweep in self.sweeps):
-            raise Unavailable(
-                "needs a dense window, and no stride along a row or in a data gradient"
-            )
-        if self.form.layout == "channels_last" and self.vector == 1:
-            raise Unavailable("needs channels in pairs")
+        if any(sweep.down > 1 for sweep in self.sweeps):
+            raise Unavailable("takes no stride in a data gradient")
+        if max(width.up, width.dilation) > _SPARSEST:
+            raise Unavailable(f"takes a stride or dilation of at most {_SPARSEST} along a row")
+        if self.shape.paired and self.vector == 1:
+            raise Unavailable("has no second channel to pair")
         if width.tile % self._octet or (width.chunks > 1 and width.unroll % 2):
             raise Unavailable("needs tiles in whole octets, and chunks in pairs of columns")
 
     @property
     def _octet(self) -> int:
         """Its columns."""
-        return 8 if self.vector == 1 else 4
+        return 4 if self.shape.paired else 8
 
     @property
     def _words(self) -> int:
+        """The octets that a lane's channels make."""
+        return self.vector * self._octet // 8
+
+    @property
+    def _column_words(self) -> int:
+        """The registers that one read fills."""
         return ceil_div(self.vector, 2)
 
     @property
     def _odd_start(self) -> int:
-        return self.sweeps[2].offset % 2 if self.vector == 1 else 0
+        return self.sweeps[2].offset % 2 if self.form.layout == "channels_first" else 0
 
     @cached_property
     def _strips(self) -> int:
-        return ceil_div(self._odd_start + self._octet - 1 + self.sweeps[2].unroll, 2 * self._octet)
+        width = self.sweeps[2]
+        band = (self._octet - 1) * width.up + (width.unroll - 1) * width.dilation + 1
+        return ceil_div(self._odd_start + band, 2 * self._octet)
 
     @property
     def products(self) -> int:
@@ -74,7 +91,7 @@ class BandedTile(Tile):
 
     @property
     def filter_pitch(self) -> int:
-        row = (2 * self._strips + 1) * self._octet * self._words
+        row = (2 * self._strips + self.sweeps[2].up) * self._octet * self._column_words
         return self.fans[0] * self.chunks * self.sweeps[1].unroll * row
 
     def handing_in_bytes(self, threads: int) -> int:
@@ -84,7 +101,7 @@ class BandedTile(Tile):
     def row_registers(self) -> tuple[int, int, int]:
         octets = self.sweeps[2].tile // self._octet * self._words
         strips = self._strips * self._words
-        rest = 2 * (octets + 2 * strips) + 56
+        rest = 2 * (octets * self.sweeps[2].up + 2 * strips) + 56
         if self.form.result == "w":
             return 2 * octets, 4 * strips, rest
         # Around a loop over chunks, the compiler also holds addresses for a wide tile's results.
@@ -93,7 +110,7 @@ class BandedTile(Tile):
 
     def grains(self, source: View, tiled: View) -> Pair:
         width = self.sweeps[2]
-        if self.vector > 1:
+        if self.form.layout == "channels_last":
             return 1, 1
         return boxes.widest_access(source, width.source, 2), boxes.widest_access(
             tiled, width.size, 2
@@ -111,20 +128,26 @@ class BandedTile(Tile):
             for n, grain in zip((shares, tile_shares), grains, strict=True)
         )
         products, steps = len(rows) * octets * self._strips * words, self.steps
+        # An octet that is on the right of one strip and on the left of another is copied.
         copies = 2 * len(set(rows)) * min(read_octets, octets + 2 * self._strips - 2) * words
-        chunk, ending, bands, transposes = (1.5 + words / 2) * reads + 60, 0.0, 0, 0
+        stored = self._column_words
+        # Unless they are paired, a lane's channels are sorted into octets after they are read.
+        sorting = words if words > stored else 0
+        chunk = (1.5 + stored / 2) * reads + sorting * shares + 60
+        ending, bands, transposes = 0.0, 0, 0
         if self.form.result == "w":
             transposes = (shares + tile_shares) * words
-            chunk += (1 + words / 2) * accesses + copies + 60
+            chunk += (1 + stored / 2) * accesses + sorting * tile_shares + copies + 60
         else:
-            bands = 2 * height.unroll * self._strips
-            chunk += copies * min(2, words) + bands * words
-            ending = 100 + (2 + 2 * words) * accesses
+            bands = 2 * height.unroll * self._strips * words // stored
+            chunk += copies * (min(2, words) if self.shape.paired else octets > 1 or words == 1)
+            chunk += bands * stored
+            ending = 100 + (2 + 2 * stored) * accesses
         return Work(
             instructions=steps * (chunk + transposes) + ending,
             source_reads=steps * reads,
             tile_accesses=steps * accesses if transposes else accesses,
-            other_shared_cycles=steps * bands * ceil_div(words, 2),
+            other_shared_cycles=steps * bands * ceil_div(stored, 2),
             code=chunk + transposes + products + ending,
             products=steps * products,
             transposes=steps * transposes,

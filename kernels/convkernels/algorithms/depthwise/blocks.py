@@ -6,6 +6,7 @@ from math import inf, log2, prod
 from typing import NamedTuple
 
 from convkernels.algorithms.depthwise import boxes, cost
+from convkernels.algorithms.depthwise.banks import SECTOR_BYTES
 from convkernels.algorithms.depthwise.schedule import Parameters, Schedule
 from convkernels.algorithms.depthwise.sweep import ceil_div
 from convkernels.algorithms.depthwise.tile import Tile
@@ -68,11 +69,13 @@ class Blocks:
         self._shapes, self._channels = _box_shapes(tile), _channel_counts(tile)
         gradient, banded = form.result == "w", tile.seat_threads > 1
         # The chunks side by side. Channels-last warps need a block's room for their channels.
-        most_groups = (1 if tile.vector > 1 else 6) if banded else 32
+        most_groups = (1 if form.layout == "channels_last" else 6) if banded else 32
         groups = min(tile.chunks, most_groups) if gradient else 1
         self._lane_threads = groups * tile.seat_threads
-        # Threads that hold channels-last tiles already write whole sectors.
-        self._buffers = not gradient and (banded or form.layout == "channels_first")
+        # Threads that hold channels-last tiles write whole sectors, if a pixel has that many bytes.
+        pixel_bytes = tile.channels * ITEM_BYTES[form.result_dtype]
+        scatters = banded or form.layout == "channels_first" or pixel_bytes < SECTOR_BYTES
+        self._buffers = scatters and not gradient
         self._start = self._first_choice()
         self.first_us = self._time_us(self._start)
 

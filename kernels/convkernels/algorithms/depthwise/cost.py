@@ -16,7 +16,6 @@ from convkernels.algorithms.depthwise.sweep import ceil_div
 from convkernels.algorithms.depthwise.tile import Pair, Tile, Work
 from convkernels.target import Target
 
-_LINE_BYTES = 128
 _FLOPS_A_CYCLE = 256
 _CACHED_INSTRUCTIONS = 2000
 
@@ -41,7 +40,8 @@ class Prices(NamedTuple):
     product: float = 5.23
     transpose: float = 0.856
     shared: float = 0.771
-    direct_read: float = 1.32
+    direct_read: float = 0.85
+    direct_line: float = 0.36
     setup: float = 0.664
     band_setup: float = 7.19
     adding_up: float = 2.42
@@ -91,6 +91,7 @@ class Load(NamedTuple):
     """The times that each warp does `work`."""
     shared_cycles: float
     direct_cycles: float
+    direct_lines: float
     copy_instructions: float
     staged_bytes: int
     sectors: float
@@ -114,9 +115,9 @@ def load(schedule: Schedule, gpu: Gpu, exact: bool) -> Load | None:
     turns *= _divergence(schedule)
 
     shared, direct, pieces = work.other_shared_cycles, 0.0, 0
-    copying = sectors = lines = scattered = 0.0
+    direct_lines = copying = sectors = lines = scattered = 0.0
     uses = zip(schedule.sides, placements, (work.source_reads, work.tile_accesses), strict=True)
-    for side, (box, cycles, touched), accesses in uses:
+    for side, (box, cycles, touched, touched_lines), accesses in uses:
         written = not side.is_source and not gradient
         if side.staged:
             shared += accesses * cycles
@@ -126,14 +127,15 @@ def load(schedule: Schedule, gpu: Gpu, exact: bool) -> Load | None:
             scattered = 2.0 * box.runs * (written and not box.aligned)
         else:
             direct += accesses * max(1, touched / 4)
+            direct_lines += warps * turns * accesses * touched_lines
             scattered = written * warps * turns * accesses * max(0, touched - side.access_bytes)
         ragged = not box.aligned or box.run_bytes % banks.SECTOR_BYTES > 0
         sectors += box.runs * (box.run_bytes / banks.SECTOR_BYTES + 0.75 * ragged)
-        lines += box.runs * (box.run_bytes / _LINE_BYTES + 0.75)
+        lines += box.runs * (box.run_bytes / banks.LINE_BYTES + 0.75)
     staged_bytes = sum(box.runs * box.run_bytes for box in (source, tiled)[: 1 + gradient])
     shared, direct = warps * turns * shared + pieces / 4, warps * turns * direct
     counts = copying, staged_bytes, sectors, lines, scattered, source.run_bytes
-    return Load(schedule, work, resident, turns, shared, direct, *counts)
+    return Load(schedule, work, resident, turns, shared, direct, direct_lines, *counts)
 
 
 @lru_cache(maxsize=64)
@@ -170,7 +172,8 @@ def time_us(load: Load, run: int, gpu: Gpu, prices: Prices = PRICES) -> float:
     once, per_box = _instructions(load, prices)
     issue = _slowdown(load, together, prices) * warps / 4 * (blocks * once + boxes * per_box)
     shared = load.shared_cycles + prices.transpose * warps * load.turns * load.work.transposes
-    shared = boxes * (prices.shared * shared + prices.direct_read * load.direct_cycles)
+    direct = prices.direct_read * load.direct_cycles + prices.direct_line * load.direct_lines
+    shared = boxes * (prices.shared * shared + direct)
     l2_a_box = prices.sector * load.sectors + prices.line * load.lines
     l2_a_box += prices.scattered_sector * load.scattered_sectors
 

@@ -33,7 +33,7 @@ class Depthwise(Algorithm):
         **dict.fromkeys(("box_n", "box_d", "box_h", "box_w", "channels"), range(1, 1025)),
         "slots": range(1, MAX_THREADS + 1),
         "stages": range(5),
-        "buffered": (0, 1),
+        **dict.fromkeys(("paired", "buffered"), (0, 1)),
         "run": range(1, 2**30),
     }
     tile: ClassVar[type[Tile]] = RegisterTile
@@ -102,8 +102,7 @@ class DepthwiseBanded(Depthwise):
             raise Unavailable(f"does not take {form.dtype}")
         if form.axes[-1].window < 3 or form.taps < 12:
             raise Unavailable("gains nothing on so small a window")
-        vector = 2 if form.layout == "channels_last" else 1
-        BandedTile(form, Shape(vector, tile_h=1, tile_w=8, unroll_h=1, unroll_w=8)).check()
+        BandedTile(form, Shape(vector=1, tile_h=1, tile_w=8, unroll_h=1, unroll_w=8)).check()
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
         return {"reproducible", "spreads_nonfinite"}

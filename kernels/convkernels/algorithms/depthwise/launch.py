@@ -109,6 +109,7 @@ class Launcher:
             "RESIDENT_BLOCKS": max(1, resident),
             "STAGES": p.stages,
             "VECTOR": p.vector,
+            "PAIRED": bool(p.paired),
             "SLOTS": p.slots,
             "CHANNELS": tile.channels,
             "BLOCK_CHANNELS": p.channels,
@@ -118,6 +119,7 @@ class Launcher:
             "BOXES": schedule.boxes,
             "BOX_SIZE": schedule.box_size,
             "SPOTS": schedule.spots,
+            "CHUNK_VISITS": tuple(sweep.visits for sweep in tile.sweeps),
             "LEAD": SPOT_AXES.index(self.lead),
         }
         for field in _SWEEP_FIELDS:

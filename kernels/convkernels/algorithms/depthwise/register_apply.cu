@@ -9,6 +9,7 @@
 // The block's filters, as floats. A lane reads a row of a chunk in 16-byte pieces.
 constexpr int FILTER_ROW = ceil_div(Width::UNROLL * VECTOR, 4) * 4;
 constexpr int FILTER_CHUNK = Height::UNROLL * FILTER_ROW;
+constexpr int VISITS = Depth::VISITS * Height::VISITS * Width::VISITS;
 
 using Sums = float[Height::TILE][Width::TILE * VECTOR];
 
@@ -31,7 +32,7 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
       const T* const from = w + filter_offset(pair, chunk.depth, row, column);
 #pragma unroll
       for (int k = 0; k < Width::UNROLL * VECTOR; ++k)
-        if (index < count && column + k / VECTOR < Width::WINDOW)
+        if (index < count && row < Height::WINDOW && column + k / VECTOR < Width::WINDOW)
           taps[i].at[k] = widen(
               from[k % VECTOR * W_STRIDE[0] + k / VECTOR * (REVERSED ? -1 : 1) * W_STRIDE[4]]);
     }
@@ -45,15 +46,15 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
 }
 
 INLINE void add_chunk(Sums& sums, const T* source, const uint32* filter, const Patch& patch,
-                      bool last_chunk) {
+                      const Chunk& chunk) {
   constexpr int LAST_TAPS = Width::WINDOW - (Width::CHUNKS - 1) * Width::UNROLL;
+  constexpr int LAST_ROWS = Height::WINDOW - (Height::CHUNKS - 1) * Height::UNROLL;
   Vector<float, 4> taps[Height::UNROLL][FILTER_ROW / 4];
   // A row of taps is read as late as can be, so that only a tile's height of them hold registers.
   const auto begin = [&](int row) {
 #pragma unroll
     for (int tap_row = 0; tap_row < Height::UNROLL; ++tap_row) {
-      if (row != (tap_row * Height::DILATION + Height::PHASE) / Height::DOWN / Height::SPACING)
-        continue;
+      if (row != (tap_row * Height::TAP_STEP + Height::PHASE) / Height::DOWN) continue;
 #pragma unroll
       for (int i = 0; i < FILTER_ROW / 4; ++i)
         taps[tap_row][i] =
@@ -61,7 +62,8 @@ INLINE void add_chunk(Sums& sums, const T* source, const uint32* filter, const P
     }
   };
   sweep(source, patch, begin, [&](int i, int j, int tap_row, int tap, const float* values) {
-    if (tap >= LAST_TAPS && last_chunk) return;
+    if (tap_row >= LAST_ROWS && chunk.row == Height::CHUNKS - 1) return;
+    if (tap >= LAST_TAPS && chunk.column == Width::CHUNKS - 1) return;
 #pragma unroll
     for (int v = 0; v < VECTOR; ++v) {
       const int at = tap * VECTOR + v;
@@ -75,12 +77,17 @@ INLINE void apply_filters(const Task& task) {
   for_each_tile(task.seat, task.corner, [&](const Point& origin) {
     Sums sums = {};
 #pragma unroll 1
-    for (uint32 step = 0; step < FAN_IN * CHUNKS; ++step) {
-      const Chunk chunk = Task::chunk(step);
+    for (uint32 visit = 0; visit < FAN_IN * VISITS; ++visit) {
+      const uint32 rows = (FAN_IN > 1 ? visit % VISITS : visit) / Width::VISITS;
+      const Chunk chunk{
+          Depth::CHUNKS > 1 ? Depth::visited(origin.at[DEPTH], rows / Height::VISITS) : 0,
+          Height::visited(origin.at[HEIGHT], rows % Height::VISITS),
+          Width::visited(origin.at[WIDTH], visit % Width::VISITS)};
+      const uint32 step = VISITS == CHUNKS ? visit : visit / VISITS * CHUNKS + chunk.index();
       const Patch patch(origin, chunk);
       if (patch.lands())
         add_chunk(sums, task.under(origin, patch, step), task.filters + step * FILTER_CHUNK, patch,
-                  chunk.column == Width::CHUNKS - 1);
+                  chunk);
     }
 #pragma unroll
     for (int i = 0; i < Height::TILE; ++i) {

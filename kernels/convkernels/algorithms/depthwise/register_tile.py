@@ -14,12 +14,18 @@ from convkernels.view import View
 from convkernels.vocabulary import ITEM_BYTES
 
 
+def _waste(window: int, unroll: int) -> int:
+    """In rows of taps: those past the window's end, and about one for starting each chunk."""
+    return ceil_div(window, unroll) * (unroll + 1)
+
+
 @dataclass(frozen=True)
 class RegisterTile(Tile):
     """See register_tile.cuh."""
 
     kernels = "register"
     seat_threads = seat_tiles = 1
+    dense_rows = False
 
     @classmethod
     def shapes(cls, form: Form) -> Iterator[list[Shape]]:
@@ -27,7 +33,11 @@ class RegisterTile(Tile):
         widest = 16 // ITEM_BYTES[form.dtype] if form.layout == "channels_last" else 1
         columns = width.window if width.window <= 33 else 16 * width.down // gcd(16, width.down)
         rows = [height.window] if height.window * columns <= 125 else []
-        rows += [1] if height.window * columns > 64 else []
+        rows += [1] if height.window * columns > 64 or 2 * height.source < height.window else []
+        # Otherwise a few rows, so that a tile's rows still share what they read.
+        most = 64 // columns // height.down * height.down
+        if height.window * columns > 125 and most > 1:
+            rows.append(min(range(most, 1, -height.down), key=lambda n: _waste(height.window, n)))
         longest = 32 if form.rank == 1 and width.window > 8 else 16
         # Sparse windows that are too wide for any tile are still served, a tap at a time.
         for unrolls in ([(n, columns) for n in rows], [(1, columns)], [(1, 1)]):
@@ -35,15 +45,16 @@ class RegisterTile(Tile):
                 Shape(vector, tile_h, tile_w, unroll_h, unroll_w)
                 for vector, (unroll_h, unroll_w) in product((1, 2, 4, 8), unrolls)
                 if vector <= widest
-                for tile_h in (height.sides(unroll_h, 8) if unroll_h == height.window else [1])
+                for tile_h in (
+                    height.sides(unroll_h, 8) if unroll_h > 1 or height.window == 1 else [1]
+                )
                 for tile_w in width.sides(unroll_w, longest)
             ]
 
     def check(self) -> None:
         super().check()
-        height = self.sweeps[1]
-        if height.window % height.unroll and self.form.result != "w":
-            raise Unavailable("needs the window's height in equal chunks")
+        if self.shape.paired:
+            raise Unavailable("has no band to pair channels in")
 
     @property
     def products(self) -> int:

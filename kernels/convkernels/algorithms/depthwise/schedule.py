@@ -34,6 +34,8 @@ class Parameters(NamedTuple):
     tile_w: int
     unroll_h: int
     unroll_w: int
+    paired: int
+    """Whether a band takes two channels at once. See banded_tile.cuh."""
     channels: int
     """Channels a block."""
     box_n: int
@@ -52,7 +54,7 @@ class Parameters(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.vector, self.tile_h, self.tile_w, self.unroll_h, self.unroll_w)
+        return Shape._make(self[: len(Shape._fields)])
 
 
 class Side(NamedTuple):

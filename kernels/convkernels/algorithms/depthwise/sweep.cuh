@@ -23,17 +23,21 @@ struct Sweep {
   static constexpr int SIZE = SOURCE_SIZE[AXIS], TILE = TILES[A], UNROLL = UNROLLS[A];
   static constexpr int UP = UPS[A], DOWN = DOWNS[A], DILATION = DILATIONS[A], OFFSET = OFFSETS[A];
   // A tile's positions lie this far apart, so that a dilated window reuses what it reads.
-  static constexpr int SPACING = SPACINGS[A];
+  // Its taps then lie TAP_STEP SPACINGs apart.
+  static constexpr int SPACING = SPACINGS[A], TAP_STEP = DILATION / SPACING;
   static constexpr int WINDOW = WINDOWS[A], CHUNKS = ceil_div(WINDOW, UNROLL);
   // One position and one tap at a time: whether it lands is found out as the kernel runs.
   static constexpr bool ROLLED = TILE == 1 && UNROLL == 1;
   static constexpr int PHASE = ROLLED ? 0 : OFFSET - floor_div(OFFSET, DOWN) * DOWN;
+  // From a chunk's first term on a tile to its last, before the division by DOWN.
+  static constexpr int REACH = (TILE - 1) * SPACING * UP + (UNROLL - 1) * DILATION;
   // The source positions under a tile, SPACING apart, and the least and greatest first of them.
-  static constexpr int SPAN =
-      ((TILE - 1) * SPACING * UP + (UNROLL - 1) * DILATION + PHASE) / DOWN / SPACING + 1;
+  static constexpr int SPAN = (REACH + PHASE) / DOWN / SPACING + 1;
   static constexpr int LEAST = floor_div(OFFSET, DOWN);
   static constexpr int GREATEST =
       floor_div(LAST_ORIGINS[A] * UP + (CHUNKS - 1) * UNROLL * DILATION + OFFSET, DOWN);
+  // The most chunks that can meet the source on one tile: not all, if the window is the longer.
+  static constexpr int VISITS = CHUNK_VISITS[A];
 
   int first;
   bool lands;
@@ -47,16 +51,23 @@ struct Sweep {
     lands = !ROLLED || first * DOWN == start;
   }
 
+  // The chunk of a tile's `visit`-th visit.
+  INLINE static uint32 visited(int origin, uint32 visit) {
+    if constexpr (VISITS == CHUNKS) return visit;
+    const int skipped = -floor_div(origin * UP + OFFSET + REACH, UNROLL * DILATION);
+    return max(0, min(skipped, CHUNKS - VISITS)) + visit;
+  }
+
   // The source position, from `first` and in SPACINGs, where a position meets a tap; -1 if none.
   INLINE static constexpr int meets(int position, int tap) {
-    const int fine = position * SPACING * UP + tap * DILATION + PHASE;
-    return fine % DOWN ? -1 : fine / DOWN / SPACING;
+    const int fine = position * UP + tap * TAP_STEP + PHASE;
+    return fine % DOWN ? -1 : fine / DOWN;
   }
 
   // The tap with which a position meets a source position; -1 if none.
   INLINE static constexpr int tap(int position, int source) {
-    const int fine = source * SPACING * DOWN - position * SPACING * UP - PHASE;
-    return fine < 0 || fine % DILATION || fine / DILATION >= UNROLL ? -1 : fine / DILATION;
+    const int fine = source * DOWN - position * UP - PHASE;
+    return fine < 0 || fine % TAP_STEP || fine / TAP_STEP >= UNROLL ? -1 : fine / TAP_STEP;
   }
 
   INLINE static constexpr bool never_inside(int source) {
@@ -102,6 +113,8 @@ struct Chunk {
     return {Depth::CHUNKS > 1 ? rows / Height::CHUNKS : 0, rows % Height::CHUNKS,
             index % Width::CHUNKS};
   }
+
+  INLINE uint32 index() const { return (depth * Height::CHUNKS + row) * Width::CHUNKS + column; }
 };
 
 // A seat, which is a thread or a warp, keeps to VECTOR channels, its lane, and shares their tiles

@@ -22,14 +22,18 @@ class Sweep(NamedTuple):
     offset: int
     tile: int = 1
     unroll: int = 1
+    dense: bool = False
+    """Whether a tile's positions must be neighbours."""
 
     @classmethod
-    def of(cls, axis: Axis, result: Operand, tile: int = 1, unroll: int = 1) -> Self:
+    def of(
+        cls, axis: Axis, result: Operand, tile: int = 1, unroll: int = 1, dense: bool = False
+    ) -> Self:
         x, y, window, stride, dilation, pad = axis
-        unroll = min(unroll, window)
+        tiling = tile, min(unroll, window), dense
         if result == "x":
-            return cls(y, x, window, 1, stride, dilation, pad - axis.span + 1, tile, unroll)
-        return cls(x, y, window, stride, 1, dilation, -pad, tile, unroll)
+            return cls(y, x, window, 1, stride, dilation, pad - axis.span + 1, *tiling)
+        return cls(x, y, window, stride, 1, dilation, -pad, *tiling)
 
     @property
     def rolled(self) -> bool:
@@ -37,7 +41,8 @@ class Sweep(NamedTuple):
 
     @property
     def spacing(self) -> int:
-        return self.dilation if self.up == self.down == 1 and self.unroll > 1 else 1
+        reuses = self.up == self.down == 1 and self.unroll > 1
+        return self.dilation if reuses and not self.dense else 1
 
     @property
     def chunks(self) -> int:
@@ -62,10 +67,19 @@ class Sweep(NamedTuple):
         return min(start + self.spacing, self.size) - 1
 
     @property
+    def reach(self) -> int:
+        return (self.tile - 1) * self.spacing * self.up + (self.unroll - 1) * self.dilation
+
+    @property
     def span(self) -> int:
         phase = 0 if self.rolled else self.offset % self.down
-        fine = (self.tile - 1) * self.spacing * self.up + (self.unroll - 1) * self.dilation
-        return (fine + phase) // self.down // self.spacing + 1
+        return (self.reach + phase) // self.down // self.spacing + 1
+
+    @property
+    def visits(self) -> int:
+        """The most chunks that can meet the source on one tile."""
+        fine = (self.source - 1) * self.down + self.reach
+        return min(self.chunks, fine // (self.unroll * self.dilation) + 1)
 
     @property
     def keeps_phase(self) -> bool:

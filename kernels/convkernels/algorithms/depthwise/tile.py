@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     tile_w: int
     unroll_h: int
     unroll_w: int
+    paired: int = 0
 
 
 class Work(NamedTuple):
@@ -51,6 +52,8 @@ class Tile(ABC):
     seat_threads: ClassVar[int]
     seat_tiles: ClassVar[int]
     """The tiles that a seat works on at once."""
+    dense_rows: ClassVar[bool]
+    """Whether a tile's columns are neighbours even under a dilated window."""
 
     form: Form
     shape: Shape
@@ -74,7 +77,7 @@ class Tile(ABC):
         return (
             Sweep.of(depth, result),
             Sweep.of(height, result, shape.tile_h, shape.unroll_h),
-            Sweep.of(width, result, shape.tile_w, shape.unroll_w),
+            Sweep.of(width, result, shape.tile_w, shape.unroll_w, self.dense_rows),
         )
 
     @property
@@ -118,8 +121,12 @@ class Tile(ABC):
     @cached_property
     def steps(self) -> float:
         """The chunks that land on a tile, of all its source channels."""
-        landing = self.chunks / prod(sweep.down for sweep in self.sweeps if sweep.rolled)
-        return landing * (1 if self.form.result == "w" else self.fans[0])
+        applies = self.form.result != "w"
+        # The tiles of a seat share their steps, and in a filter gradient each chunk has its seats.
+        own_steps = applies and self.seat_tiles == 1
+        chunks = prod(sweep.visits for sweep in self.sweeps) if own_steps else self.chunks
+        landing = chunks / prod(sweep.down for sweep in self.sweeps if sweep.rolled)
+        return landing * (self.fans[0] if applies else 1)
 
     @cached_property
     def registers(self) -> int:
