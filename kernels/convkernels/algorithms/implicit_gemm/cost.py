@@ -1,7 +1,6 @@
 """A model of how long a tiling takes. It only ranks what the tuner goes on to measure."""
 
 from math import gcd, prod
-from operator import add
 from typing import NamedTuple
 
 from convkernels.algorithms.implicit_gemm.geometry import ceil_div, has_warpgroups
@@ -78,11 +77,11 @@ class Work(NamedTuple):
     """To device memory and back, besides one for each item."""
     barriers: float = 0
 
-    def plus(self, other: "Work") -> "Work":
-        return Work(*map(add, self, other))
+    def plus(self, *others: "Work") -> "Work":
+        return Work._make(map(sum, zip(self, *others, strict=True)))
 
     def times(self, count: float) -> "Work":
-        return Work(*(count * amount for amount in self))
+        return self if count == 1 else Work._make([count * amount for amount in self])
 
 
 class Runs(NamedTuple):

@@ -3,6 +3,7 @@
 from convkernels.algorithms.implicit_gemm.cost import Schedule, Work
 from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, ceil_div
 from convkernels.algorithms.implicit_gemm.layer import Knobs
+from convkernels.algorithms.implicit_gemm.patch import Movers
 from convkernels.errors import Unavailable
 from convkernels.program import Constant
 from convkernels.target import Target
@@ -15,6 +16,11 @@ _SPARE_REGISTERS = 36
 def sum_registers(columns: int, warpgroups: bool) -> int:
     """For one row tile. A warpgroup's start at a multiple of eight."""
     return 4 * (columns + columns % 2 * warpgroups)
+
+
+def movers_of(workers: int, knobs: Knobs, share: float = 1) -> Movers:
+    """The threads that fill the stages, with a `share` of their registers for one patch."""
+    return Movers(32 * (knobs.loaders or workers), int(share * (96 if knobs.loaders == 4 else 48)))
 
 
 class Crew:
@@ -35,8 +41,6 @@ class Crew:
         # Registers hold only one item ahead.
         self.depth = depth if copies else min(depth, 2)
         self.stages = self.depth if copies or loaders else 1
-        self.in_flight = 96 if loaders == 4 else 48
-        """The registers that a thread may spend on loads."""
         self._shares = 0, 0
 
     def most_resident(self, working: int, held: int, at_once: bool, shared_units: int) -> int:

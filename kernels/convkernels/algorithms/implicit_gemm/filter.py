@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convkernels.algorithms.implicit_gemm.cost import Demand, Work
-from convkernels.algorithms.implicit_gemm.crew import Crew, sum_registers
+from convkernels.algorithms.implicit_gemm.crew import Crew, movers_of, sum_registers
 from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, ceil_div
 from convkernels.algorithms.implicit_gemm.layer import Knobs, knob
-from convkernels.algorithms.implicit_gemm.patch import Patch
+from convkernels.algorithms.implicit_gemm.patch import patch_of
 from convkernels.errors import Unavailable
 from convkernels.program import Constant, Kernel, Program
 from convkernels.steps.sums import bias_gradient
@@ -65,12 +65,13 @@ class FilterTiling:
         if image.fold > 1 and self.blocks[1] > 1:
             raise Unavailable("a folded window is taken at once")
         each, panel = 8 // image.per_unit, gcd(knobs.columns, 8) if warpgroups else 0
-        self.x = Patch(image, knobs.tile, knobs.groups, knobs.octets * each)
-        self.y = Patch(features, knobs.tile, knobs.groups, knobs.block_columns // 8 * each, panel)
+        gathered = not any(i.copy_bytes or i.line_vector > 1 for i in (image, features))
+        movers = movers_of(self.warps, knobs, 2 / 3 if gathered else 1)
+        self.x = patch_of(image, knobs.tile, knobs.groups, knobs.octets * each, movers)
+        units = knobs.block_columns // 8 * each
+        self.y = patch_of(features, knobs.tile, knobs.groups, units, movers, panel)
         copies = bool(self.x.copy_bytes or self.y.copy_bytes)
         self.crew = crew = Crew(layer.target, self.warps, knobs, copies)
-        for patch in (self.x, self.y):
-            patch.hold(crew.movers, crew.in_flight if copies else crew.in_flight * 2 // 3)
         spare = image.taps * knobs.octets % block_octets
         self.bias_place = self._covering_place() if layer.fused_bias and spare else -1
         self.spanned = self.stack if warpgroups and self._stack_is_even() else 1
@@ -138,7 +139,7 @@ class FilterTiling:
             pipe = rows + steps * 2 * self.stack * knobs.columns * self.y.conflicts
             issued = tiles + 10 * steps + pipe * (3 if self.image.per_unit == 4 else 0.5)
             sums = Work(mmas=tiles, pipe=pipe, instructions=issued)
-        tile = sums.plus(self.crew.work()).plus(self.x.work()).plus(self.y.work())
+        tile = sums.plus(self.crew.work(), self.x.work, self.y.work)
 
         written, split = knobs.team * self.fragments, plan.walkers > 1
         exchanged = 8 * self.warps * self.fragments * (knobs.teams > 1)

@@ -59,7 +59,7 @@ class FilterLayer(Layer[FilterKnobs]):
                 knobs = plain.but(octets=octets, warp_rows=down, rows=rows, groups=groups)
                 knobs = knobs.but(warp_columns=across, columns=columns)
                 knobs = knobs.but(teams=max(1, 8 // (team * groups)))
-                for capacity in (16, 64, 256):
+                for capacity in (16, 64, 256) if (octets, down, rows) == splits[-1] else (64, 256):
                     yield from self._resized(knobs, capacity)
             stack = self.axes[1].window if slide else 1
             if not self.has_warpgroups or self.channels * stack < 24:
@@ -102,8 +102,10 @@ class FilterLayer(Layer[FilterKnobs]):
         for warp_columns, columns in self.column_splits:
             yield with_as_many_warps(warp_columns=warp_columns, columns=columns)
         yield from (with_as_many_warps(groups=groups) for groups in self.group_counts)
-        yield from (knobs.but(teams=teams) for teams in (1, 2, 3, 4, 7, 8, 16))
-        yield from (knobs.but(blocks=blocks) for blocks in (0, 1, 2, 3, 4))
+        yield from (
+            knobs.but(teams=teams) for teams in (1, 2, 3, 4, 7, 8, 16) if teams * knobs.team <= 20
+        )
+        yield from (knobs.but(blocks=blocks) for blocks in (0, 1, 2, 4))
 
     def _row_splits(self, fold: int, slide: int, warpgroups: int) -> list[tuple[int, int, int]]:
         """Octets of a block, warps down it and rows of a warp, largest first."""

@@ -58,7 +58,7 @@ class Reach(NamedTuple):
         return (positions - 1) * self.step + self.span
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Image:
     """A tensor that is read through windows."""
 

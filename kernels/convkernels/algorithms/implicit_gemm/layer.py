@@ -118,7 +118,7 @@ class Layer(ABC, Generic[K]):
     def seeds(self) -> Iterable[K]: ...
 
     def neighbours(self, knobs: K) -> Iterator[K]:
-        yield from (knobs.but(depth=depth) for depth in range(1, 5))
+        yield from (knobs.but(depth=d) for d in (knobs.depth - 1, knobs.depth + 1) if 0 < d < 5)
         yield from (knobs.but(loaders=loaders) for loaders in (0, 4, 8))
         yield knobs.but(warpgroups=1 - knobs.warpgroups)
 

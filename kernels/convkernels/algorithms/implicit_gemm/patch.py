@@ -1,6 +1,8 @@
 """The part of an image that one tile reads, as patch.cuh lays it out in shared memory."""
 
+from functools import cached_property, lru_cache
 from math import gcd, prod
+from typing import NamedTuple
 
 from convkernels.algorithms.implicit_gemm.cost import Runs, Work
 from convkernels.algorithms.implicit_gemm.geometry import (
@@ -15,8 +17,16 @@ from convkernels.errors import Unavailable
 _MAX_VECTOR, _MAX_RUN = 4, 12
 
 
+class Movers(NamedTuple):
+    threads: int
+    registers: int
+    """That each may spend on loads in flight."""
+
+
 class Patch:
-    def __init__(self, image: Image, tile: Tile, groups: int, units: int, panel: int = 0) -> None:
+    def __init__(
+        self, image: Image, tile: Tile, groups: int, units: int, movers: Movers, panel: int = 0
+    ) -> None:
         """Of `groups` groups, `units` units each.
 
         With a `panel`, a warpgroup reads it by descriptor, and may take so many units as one.
@@ -52,6 +62,7 @@ class Patch:
         self.tasks *= UNIT_BYTES // (image.copy_bytes or UNIT_BYTES)
         self.held = self.batches = self.run = 1
         self.registers = 0
+        self._share_out(*movers)
 
     def _lay_out_units(self, units: int, pixels: int, panel: int) -> None:
         # ldmatrix reads one unit of eight neighbouring pixels: no bank may come twice. That takes
@@ -77,8 +88,7 @@ class Patch:
             self.size = 8 * units * self.line_pitch
         self.unit_pitch = 8 * self.line_pitch
 
-    def hold(self, threads: int, registers: int) -> None:
-        """Have each thread keep as many loads in flight as so many registers take."""
+    def _share_out(self, threads: int, registers: int) -> None:
         image = self.image
         if image.copy_bytes:
             height = self.extents[2]
@@ -123,7 +133,7 @@ class Patch:
             *(image.wrapped, self.panel, image.fold_vector, self.line_pitch, self.run),
         )
 
-    @property
+    @cached_property
     def conflicts(self) -> float:
         """The mean passes of an ldmatrix: eight pixels that span two rows may meet in a bank."""
         width, pitch = self.tile[3], self.row * self.image.reaches[1].step
@@ -131,6 +141,7 @@ class Patch:
             return 1.0
         return 1 + min(1.0, (8 - gcd(width, 8)) / width)
 
+    @cached_property
     def work(self) -> Work:
         """Of loading it once."""
         image, runs, warp_tasks = self.image, self._runs(), self.tasks / 32
@@ -182,6 +193,10 @@ class Patch:
         return Runs(pixels, channels * self.groups * item, all_channels * item)
 
 
+# The tilings of one search share most of their patches.
+patch_of = lru_cache(maxsize=256)(Patch)
+
+
 def best_tiles(image: Image, capacity: int, channels: int, multiple: int = 1) -> list[Tile]:
     """Tiles for warps that take `capacity` positions, least waste first.
 
@@ -191,8 +206,8 @@ def best_tiles(image: Image, capacity: int, channels: int, multiple: int = 1) ->
     others = min(channels, 128) * units / image.units
 
     def waste(tile: Tile) -> float:
-        patch = Patch(image, tile, 1, units)
-        load = patch.work()
+        patch = Patch(image, tile, 1, units, Movers(256, 2**20))
+        load = patch.work
         rows = capacity if multiple == 1 else prod(tile) + capacity / 8
         products = rows * units * (image.taps * patch.conflicts / 6 + 0.3)
         moves = load.l2_bytes / 32 + 2 * load.reads + 4 * load.copies + load.gathers / 8

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convkernels.algorithms.implicit_gemm.cost import Demand, Work
-from convkernels.algorithms.implicit_gemm.crew import Crew, sum_registers
+from convkernels.algorithms.implicit_gemm.crew import Crew, movers_of, sum_registers
 from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div
 from convkernels.algorithms.implicit_gemm.layer import Knobs, knob
 from convkernels.algorithms.implicit_gemm.outlet import Outlet
-from convkernels.algorithms.implicit_gemm.patch import Patch
+from convkernels.algorithms.implicit_gemm.patch import patch_of
 from convkernels.algorithms.implicit_gemm.steps import Steps
 from convkernels.algorithms.implicit_gemm.weights import GATHER_REGISTERS, Share, Weights
 from convkernels.errors import Unavailable
@@ -57,10 +57,11 @@ class PixelTiling:
         self.batch = max(1, 4 // (self.row_tiles * slide)) if warpgroups else 1
         each = slide * (self.row_tiles + 1) * (5 if warpgroups else knobs.columns + 1)
         self.steps = Steps(image, knobs.units, slide, each)
-        self.patch = Patch(image, knobs.tile, knobs.groups, knobs.units)
+        self.patch = patch_of(
+            image, knobs.tile, knobs.groups, knobs.units, movers_of(self.warps, knobs)
+        )
         copies = self.patch.copy_bytes > 0
         self.crew = crew = Crew(layer.target, self.warps, knobs, copies, bool(knobs.relief))
-        self.patch.hold(crew.movers, crew.in_flight)
         share = Share(knobs.groups, columns, knobs.units)
         self.weights = Weights(layer.weights, image, share, knobs.weights, warpgroups)
         drainers = crew.loaders if knobs.relief else crew.workers
@@ -120,7 +121,7 @@ class PixelTiling:
             pipe = pixels + steps * 2 * knobs.columns
             issued = tiles + pipe * (2.3 if self.image.per_unit == 4 else 0.3)
             sums = Work(mmas=tiles, pipe=pipe, instructions=issued)
-        tile = sums.plus(crew.work()).plus(self.patch.work()).times(weights.chunks)
+        tile = sums.plus(crew.work(), self.patch.work).times(weights.chunks)
         tile = tile.plus(self.outlet.work(crew.relief))
         once = Work(trips=knobs.depth > 1)
         if weights.stream:

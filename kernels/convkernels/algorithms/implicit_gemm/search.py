@@ -18,6 +18,8 @@ from convkernels.variant import Attribute, Variant
 
 _MAX_TAPS = 512
 _OFFERS, _REFINEMENTS = 12, 8
+# A walk that starts so many times slower than the best seed is not worth its time.
+_LONG_SHOT = 1.2
 # How long a layer must take for a first, second and third offer to be promising.
 _WORTH_US = (0, 10, 60)
 # A wide layer is a library's: its tiles fit, and Hopper's own instructions are half as fast again.
@@ -100,12 +102,13 @@ def _ranked(
 ) -> list[tuple[float, Knobs]]:
     """Walk downhill from the best seeds, then pick tilings that are both fast and unlike."""
     layer = family.layer(form, form.views(), Target.model_validate_json(target_json))
-    times = {knobs: _estimate_us(layer, knobs) for knobs in layer.seeds()}
+    times = {knobs: _estimate_us(layer, knobs) for knobs in dict.fromkeys(layer.seeds())}
     visited = set()
     # These kinds are too far apart for a walk from one to reach another.
     leaders = {(k.warpgroups, k.slide): k for k in sorted(times, key=lambda k: -times[k])}
     runners_up = sorted(times, key=times.__getitem__)[1:2] if len(leaders) == 1 else []
-    for knobs in (*leaders.values(), *runners_up):
+    limit_us = _LONG_SHOT * min(times.values(), default=0)
+    for knobs in (k for k in (*leaders.values(), *runners_up) if times[k] <= limit_us):
         while thorough and knobs not in visited and times[knobs] < float("inf"):
             visited.add(knobs)
             around = [knobs, *layer.neighbours(knobs)]
