@@ -27,6 +27,11 @@ WARP, MAX_THREADS, SM_REGISTERS, SM_THREADS = 32, 1024, 65536, 2048
 SPOT_AXES = (BATCH, DEPTH, HEIGHT, WIDTH)
 
 
+def most_threads(tile: Tile) -> int:
+    """That an SM has registers for. Each of its four schedulers has a quarter of them."""
+    return SM_REGISTERS // 4 // (ceil_div(tile.registers, 8) * 8 * WARP) * 4 * WARP
+
+
 class Parameters(NamedTuple):
     vector: int
     """Channels a thread."""
@@ -102,12 +107,7 @@ class Schedule:
 
     @property
     def fits(self) -> bool:
-        return self.threads <= min(MAX_THREADS, self._most_threads)
-
-    @property
-    def _most_threads(self) -> int:
-        """Each of an SM's four schedulers has a quarter of the registers."""
-        return SM_REGISTERS // 4 // (ceil_div(self.tile.registers, 8) * 8 * WARP) * 4 * WARP
+        return self.threads <= min(MAX_THREADS, most_threads(self.tile))
 
     @cached_property
     def lanes(self) -> int:
@@ -118,7 +118,7 @@ class Schedule:
         """The chunks of a filter gradient that one block works on side by side."""
         if self.form.result != "w":
             return 1
-        most = max(1, min(512, self._most_threads) // self._group_threads)
+        most = max(1, min(512, most_threads(self.tile)) // self._group_threads)
         return ceil_div(self.tile.chunks, ceil_div(self.tile.chunks, most))
 
     @cached_property
@@ -212,4 +212,4 @@ class Schedule:
     def resident_blocks(self, shared_bytes: int, sm_shared_bytes: int) -> int:
         """The blocks that an SM holds at once. Each takes a KiB of shared memory for itself."""
         by_memory = (sm_shared_bytes + 1024) // (shared_bytes + 1024)
-        return min(by_memory, min(self._most_threads, SM_THREADS) // self.threads, 16)
+        return min(by_memory, min(most_threads(self.tile), SM_THREADS) // self.threads, 16)
