@@ -3,28 +3,30 @@
     python benchmarks/training.py --json training.json
 
 A step is the forward pass under autocast, cross-entropy, the backward pass and SGD with momentum.
-Both sides run in this process, in alternating rounds, and the median round counts.
+Both sides run in this process, in short alternating rounds, and the median of their ratios counts.
 """
 
 import argparse
 import gc
 import json
+import math
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import median, stdev
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
 from torch.nn import functional
-from training_models import INPUTS, Task, task
+from training_accuracy import accuracy
+from training_models import INPUTS, Task, import_models, task
 
 import convtune
 
@@ -32,7 +34,10 @@ if TYPE_CHECKING:
     from convtune.torch import Report
 
 PLACE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-ROUNDS, ROUND_S, WARM_UP_STEPS = 9, 0.2, 3
+ROUND_S, MIN_ROUNDS = 0.1, 4
+PRECISION = 0.003
+"""Rounds go on until the ratio's standard error is this share of it, or the time is up."""
+FIRST_STEP_MODEL = "convnext_tiny"
 MODES, CHECKS = ("eager", "graph", "compile"), ("accuracy", "first-step", "profile")
 
 Step = Callable[[], object]
@@ -44,12 +49,8 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def autocast() -> torch.autocast:
-    return torch.autocast(PLACE.type, torch.bfloat16, cache_enabled=False)
-
-
 def accelerated(job: Task, plans: Path, server: Any = None, mode: Any = None) -> "Report":
-    with autocast():
+    with job.autocast():
         report: Report = convtune.torch.accelerate(  # type: ignore[attr-defined]
             job.model, job.input, server, plans=plans, mode=mode, budget_s=3600
         )
@@ -62,7 +63,7 @@ def training_step(job: Task, mode: str) -> Step:
 
     def step() -> None:
         optimizer.zero_grad()
-        with autocast():
+        with job.autocast():
             loss = functional.cross_entropy(model(job.input), job.labels)
         loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
@@ -72,11 +73,9 @@ def training_step(job: Task, mode: str) -> Step:
 
 def warmed_up(step: Step, mode: str) -> tuple[Step, float]:
     """The step as it will be timed, and the most memory in MiB that it takes on top."""
+    step()
     if PLACE.type == "cpu":
-        step()
         return step, 0
-    for _ in range(WARM_UP_STEPS - 1):
-        step()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     step()
@@ -110,73 +109,58 @@ def kernel_times(step: Step) -> tuple[float, dict[str, float]]:
     return times.total() / 1e3, top
 
 
-def speed(plain: Task, ours: Task, report: "Report", mode: str, profile: bool) -> Figures:
+def race(theirs: Step, ours: Step, seconds: float) -> Figures:
+    """A host's speed drifts, so each round is a short pair, and the sides take turns to lead."""
+    repeats = {step: math.ceil(ROUND_S * 1e3 / milliseconds(step, 1)) for step in (theirs, ours)}
+    times: dict[Step, list[float]] = {step: [] for step in repeats}
+    ratios: list[float] = []
+    error, deadline = math.inf, perf_counter() + seconds
+    while len(ratios) < MIN_ROUNDS or (error > PRECISION and perf_counter() < deadline):
+        for step in (ours, theirs) if len(ratios) % 2 else (theirs, ours):
+            times[step].append(milliseconds(step, repeats[step]))
+        ratios.append(times[theirs][-1] / times[ours][-1])
+        if len(ratios) > 1:  # A median's error is a quarter more than a mean's.
+            error = 1.25 * stdev(map(math.log, ratios)) / math.sqrt(len(ratios))
+    return {
+        "pytorch_ms": median(times[theirs]),
+        "convtune_ms": median(times[ours]),
+        "ratio": median(ratios),
+        "standard_error": error * median(ratios),
+        "rounds": len(ratios),
+    }
+
+
+def speed(
+    plain: Task, ours: Task, report: "Report", mode: str, options: argparse.Namespace
+) -> Figures:
     steps, peaks = zip(
         *(warmed_up(training_step(j, mode), mode) for j in (plain, ours)), strict=True
     )
-    repeats = [max(1, round(ROUND_S * 1e3 / milliseconds(step, 1))) for step in steps]
-    rounds = [list(map(milliseconds, steps, repeats)) for _ in range(ROUNDS)]
-    theirs_ms, ours_ms = map(median, zip(*rounds, strict=True))
-    ratios = sorted(theirs / own for theirs, own in rounds)
-    figures: Figures = {
-        "pytorch_ms": theirs_ms,
-        "convtune_ms": ours_ms,
-        "ratio": theirs_ms / ours_ms,
-        "ratio_range": [round(ratios[0], 3), round(ratios[-1], 3)],
+    figures = race(steps[0], steps[1], options.seconds) | {
         "pytorch_convolutions_ms": sum(x.count * (x.pytorch_us or 0) for x in report.lines) / 1e3,
         "expected_gain_ms": report.gain_us / 1e3,
         "replaced_ops": f"{sum(line.replaced for line in report.lines)}/{len(report.lines)}",
         "extra_peak_mib": peaks[1] - peaks[0],
         "fallbacks": dict(report.fallbacks),
     }
-    for side, step in zip(("pytorch", "convtune"), steps, strict=True) if profile else ():
-        figures[f"{side}_busy_ms"], figures[f"{side}_kernels_ms"] = kernel_times(step)
+    if "profile" in options.checks:
+        for side, step in zip(("pytorch", "convtune"), steps, strict=True):
+            figures[f"{side}_busy_ms"], figures[f"{side}_kernels_ms"] = kernel_times(step)
     return figures
 
 
-def outputs_and_gradients(job: Task, exact: bool) -> list[Tensor]:
-    """From one pass without randomness. The exact one goes in halves where batch norm allows it,
-    since float64 takes four times the memory."""
-    model = deepcopy(job.model).double() if exact else job.model
-    model.zero_grad()
-    for module in model.modules():
-        if isinstance(module, nn.Dropout) or type(module).__name__ == "StochasticDepth":
-            module.eval()
-    coupled = any(isinstance(m, nn.BatchNorm2d | nn.BatchNorm3d) for m in model.modules())
-    parts, outputs = 2 if exact and not coupled else 1, []
-    with torch.backends.cudnn.flags(enabled=True, benchmark=not exact):
-        for input, labels in zip(job.input.chunk(parts), job.labels.chunk(parts), strict=True):
-            with autocast():
-                output = model(input.double() if exact else input)
-                loss = functional.cross_entropy(output, labels) / parts
-            loss.backward()  # type: ignore[no-untyped-call]
-            outputs.append(output.detach())
-    job.model.train()
-    return [torch.cat(outputs), *(p.grad for p in model.parameters() if p.grad is not None)]
-
-
-def accuracy(plain: Task, ours: Task) -> Figures:
-    """Our distance from a float64 run over PyTorch's, in the Euclidean norm."""
-    exact = outputs_and_gradients(plain, exact=True)
-
-    def errors(job: Task) -> Tensor:
-        pairs = zip(outputs_and_gradients(job, exact=False), exact, strict=True)
-        return torch.stack([(own.double() - true).norm() for own, true in pairs])
-
-    theirs, own = errors(plain), errors(ours)
-    each = (own[1:] / theirs[1:]).nan_to_num(1.0)
-    return {
-        "output": float(own[0] / theirs[0]),
-        "gradients": float(own[1:].norm() / theirs[1:].norm()),
-        "median_parameter": float(each.median()),
-        "worst_parameter": float(each.max()),
-    }
-
-
-def first_step(name: str, small: bool, plans: Path) -> Figures:
-    """In fresh processes: from a model on the GPU to the end of its first step."""
+def fresh_process(name: str, small: bool) -> "subprocess.Popen[str]":
+    """It imports PyTorch now, and leaves the GPU alone until it is told its plan file."""
     command = [sys.executable, __file__, "--models", name, *["--small"] * small, "--first-step"]
-    theirs, ours = (json.loads(subprocess.check_output([*command, str(p)])) for p in ("", plans))
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def first_step(processes: list["subprocess.Popen[str]"], plans: Path) -> Figures:
+    """From a model on the GPU to the end of its first step, one process after the other."""
+    theirs, ours = (
+        json.loads(process.communicate(f"{line}\n")[0])
+        for process, line in zip(processes, ("", plans), strict=True)
+    )
     seconds = ours.pop("seconds")
     times = {"pytorch_s": theirs["seconds"], "convtune_s": seconds}
     return times | {"share": seconds / theirs["seconds"]} | ours
@@ -194,7 +178,9 @@ def time_first_step(job: Task, plans: str) -> Figures:
     return seconds | {"replayed_ops": report.replayed if report else 0}
 
 
-def measure(name: str, options: argparse.Namespace, server: Any, results: Figures) -> None:
+def measure(
+    name: str, options: argparse.Namespace, server: Any, fresh: list[Any], results: Figures
+) -> None:
     def keep(title: str, figures: Figures) -> None:
         results.setdefault(name, {})[title] = figures
         brief = {key: value for key, value in figures.items() if "kernels" not in key}
@@ -213,14 +199,12 @@ def measure(name: str, options: argparse.Namespace, server: Any, results: Figure
 
     original, plans = task(name, PLACE, options.small), options.plans / f"{name}.json"
     start = perf_counter()
-    keep("setup", {"ops": len(pair("eager")[2].lines), "seconds": perf_counter() - start})
-    if "first-step" in options.checks and name in (
-        "convnext_tiny",
-        *options.models * options.small,
-    ):
-        keep("first step", first_step(name, options.small, plans))
+    eager = pair("eager")
+    keep("setup", {"ops": len(eager[2].lines), "seconds": perf_counter() - start})
+    if fresh:
+        keep("first step", first_step(fresh, plans))
     for mode in options.modes:
-        keep(mode, speed(*pair(mode), mode, "profile" in options.checks))
+        keep(mode, speed(*(eager if mode == "eager" else pair(mode)), mode, options))
         torch.compiler.reset()
     if "accuracy" in options.checks:  # The graph mode replaces the most.
         keep("error over PyTorch's", accuracy(*pair("always" if options.small else "graph")[:2]))
@@ -233,17 +217,20 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=INPUTS, default=list(INPUTS))
     parser.add_argument("--modes", nargs="*", choices=MODES, default=MODES[:2])
     parser.add_argument("--checks", nargs="*", choices=CHECKS, default=CHECKS[:2])
+    parser.add_argument("--seconds", type=float, default=8, help="the most for a ratio's rounds")
     parser.add_argument("--server", help="a running service; by default it starts its own")
     parser.add_argument("--database", help="that of its own service; by default a temporary one")
     parser.add_argument("--plans", type=Path, help="a folder that keeps plan files and reports")
     parser.add_argument("--json", type=Path, help="written after each figure")
     parser.add_argument("--small", action="store_true", help="tiny shapes, to see that it runs")
-    parser.add_argument("--first-step", help=argparse.SUPPRESS)
+    parser.add_argument("--first-step", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     torch.backends.cudnn.benchmark = True
-    if options.first_step is not None:
-        job = task(options.models[0], PLACE, options.small)
-        print(json.dumps(time_first_step(job, options.first_step)))
+    if options.first_step:
+        import_models(options.models)
+        if line := sys.stdin.readline():
+            job = task(options.models[0], PLACE, options.small)
+            print(json.dumps(time_first_step(job, line.strip())))
         return
 
     from convtune.bench.own_server import own_server
@@ -251,10 +238,18 @@ def main() -> None:
     device = torch.cuda.get_device_name() if PLACE.type == "cuda" else "cpu"
     results: Figures = {"device": device, "torch": torch.__version__}
     with ExitStack() as stack:
-        server = options.server or stack.enter_context(own_server(options.database))
+        fresh: dict[str, list[Any]] = {name: [] for name in options.models}
+        for name in fresh if "first-step" in options.checks else ():
+            if name == FIRST_STEP_MODEL or options.small:
+                fresh[name] = [
+                    stack.enter_context(fresh_process(name, options.small)) for _ in range(2)
+                ]
+        meanwhile = partial(import_models, options.models)
+        server = options.server or stack.enter_context(own_server(options.database, meanwhile))
         options.plans = options.plans or Path(stack.enter_context(TemporaryDirectory()))
+        options.plans.mkdir(parents=True, exist_ok=True)
         for name in options.models:
-            measure(name, options, server, results)
+            measure(name, options, server, fresh[name], results)
     print(f"\n{device}, PyTorch {torch.__version__}: PyTorch's step time over convtune's")
     print(f"{'model':16}", *(f"{mode:>8}" for mode in options.modes))
     for name in options.models:

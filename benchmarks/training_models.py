@@ -1,5 +1,6 @@
 """The networks of benchmarks/training.py, at the input shapes of the shipped workloads."""
 
+from collections.abc import Iterable
 from importlib import import_module
 from typing import NamedTuple
 
@@ -71,6 +72,16 @@ class Task(NamedTuple):
     model: nn.Module
     input: Tensor
     labels: Tensor
+
+    def autocast(self) -> torch.autocast:
+        """Without its cache, which CUDA graphs forbid and a weight used once never hits."""
+        return torch.autocast(self.input.device.type, torch.bfloat16, cache_enabled=False)
+
+
+def import_models(names: Iterable[str]) -> None:
+    """torchvision takes seconds to import, which can pass while something else starts."""
+    if set(names) - {"mednext"}:
+        import_module("torchvision.models")
 
 
 def task(name: str, place: torch.device, small: bool) -> Task:
