@@ -21,7 +21,7 @@ from convkernels.result import Description
 from convkernels.target import DeviceKind, Target
 from convkernels.variant import Variant
 from convkernels.view import ALIGNMENT
-from convtune.schemas import Answer
+from convtune.schemas.responses import Answer
 
 __all__ = ["Executable", "Scales", "local_device"]
 

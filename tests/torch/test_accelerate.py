@@ -28,6 +28,15 @@ def test_a_step_runs_on_plans_and_matches_pytorch(url, place, layout):
     assert all(line.algorithm in str(report) for line in report.lines)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_uses_the_plans_of_training(url, place, mode):
+    with torch.autocast(place, torch.bfloat16):
+        model, plain, example, report = twins(network, url, place, "last")
+        with mode():
+            assert_same([model.eval()(example)], [plain.eval()(example)], 0.05)
+    assert (report.replayed, report.fallbacks) == (4, {})
+
+
 def test_autocast_decides_the_dtype(url, place):
     with torch.autocast(place, torch.bfloat16):
         model, plain, example, report = twins(network, url, place, "last")
@@ -113,6 +122,14 @@ def test_state_hooks_copies_and_pickles_are_those_of_the_plain_model(cpu_server)
     model.load_state_dict(other.state_dict())
     assert_same(step(model, example), step(other, example))
     assert (seen, report.replayed) == (["forward", "backward"], 11)
+
+
+def test_a_parametrized_layer_and_its_copy(cpu_server):
+    normed = lambda: nn.utils.parametrizations.weight_norm(single()[0])  # noqa: E731
+    model, plain, example, report = twins(normed, cpu_server.url)
+    assert_same(step(model, example), step(plain, example))
+    assert vars(deepcopy(model)).keys() == vars(plain).keys()
+    assert report.replayed == 2
 
 
 def test_accelerating_again_or_removing_leaves_nothing_behind(cpu_server):

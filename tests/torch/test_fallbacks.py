@@ -56,6 +56,16 @@ def test_a_layer_that_is_changed_afterwards(cpu_server, change):
     assert (report.replayed, report.fallbacks.total()) == (0, 1)
 
 
+@pytest.mark.parametrize("later", [torch.float16, None])
+def test_the_same_tensors_under_another_autocast(url, place, later):
+    with torch.autocast(place, torch.bfloat16):
+        model, plain, example, report = twins(single, url, place)
+        model(example)
+    with torch.autocast(place, later or torch.bfloat16, enabled=bool(later)):
+        assert_same([model(example).detach()], [plain(example).detach()], 0)
+    assert (report.replayed, report.fallbacks) == (1, {"unseen shape": 1})
+
+
 def test_a_broadcast_gradient(url, place):
     model, plain, example, report = twins(single, url, place, "last")
     for each in (model, plain):

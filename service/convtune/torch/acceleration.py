@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import get_args
 
 import torch
-from pydantic import ByteSize, TypeAdapter, ValidationError
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -18,6 +17,7 @@ from convkernels.errors import DeviceError, InvalidProblem
 from convkernels.problem import Problem
 from convtune.client import Client
 from convtune.json_files import read_json, write_json
+from convtune.schemas.requests import Wishes
 from convtune.terminal import note
 from convtune.torch import calls, intercept, ops
 from convtune.torch.backlog import Backlog
@@ -62,7 +62,9 @@ def accelerate(
             or the file's), `compile` or `graph`. `always` takes every plan.
         budget_s: how long to wait for tuning. What is left over is tuned for the next run.
     """
-    limit = _bytes(workspace_limit)
+    limit = Wishes.parse({"workspace_limit": workspace_limit}).workspace_limit
+    if limit is None:
+        raise InvalidProblem("workspace_limit", "must be a size such as 0 or '64MiB'")
     if mode not in (None, *get_args(Mode)):
         raise InvalidProblem("mode", f"{mode!r:.40} is not one of {', '.join(get_args(Mode))}")
     if not budget_s >= 0:
@@ -120,15 +122,6 @@ def accelerate(
     if ranks.is_first:
         note(report.summary)
     return report
-
-
-def _bytes(limit: int | str) -> int:
-    try:
-        if (count := int(TypeAdapter(ByteSize).validate_python(limit))) >= 0:
-            return count
-    except ValidationError:
-        pass
-    raise InvalidProblem("workspace_limit", f"{limit!r:.40} is not a size such as 0 or '64MiB'")
 
 
 def _place(model: nn.Module, example: object) -> torch.device:

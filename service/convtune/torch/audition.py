@@ -14,7 +14,7 @@ from convtune.torch.layer import Counts, Layer
 from convtune.torch.plans import Entry
 from convtune.torch.replay import Replay
 from convtune.torch.router import Router
-from convtune.torch.trial import Trial, on_stream_zero, pytorch_op
+from convtune.torch.trial import Run, Trial, on_stream_zero, pytorch_op
 
 # A race repeats one call, so all its code is in the caches. Amid a step PyTorch's code still is,
 # since every layer runs it, but ours takes about twice as long.
@@ -31,7 +31,7 @@ def audition(
     def hear() -> None:
         with on_stream_zero(place):
             trial = Trial(problem, device, place)
-            runs = [trial.checked(replay), trial.pytorch]
+            runs: list[Run] = [trial.checked(replay), trial.pytorch]
             if timed and problem.bias and problem.op != "backward_data":
                 runs.append(trial.pytorch_without_bias())
             timings.extend(trial.race(runs) if timed else ())

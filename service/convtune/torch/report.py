@@ -6,9 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import ByteSize
-
 from convkernels.vocabulary import Op
+from convtune.terminal import size
 from convtune.torch.layer import Counts
 
 
@@ -88,7 +87,7 @@ class Report:
         text = (
             f"convtune replaces {replaced} of {len(self.lines)} ops on {self.device} "
             f"({self.mode}): {self.gain_us / 1e3:.2f} ms less a step, "
-            f"{_size(self.workspace_bytes)} of workspace"
+            f"{size(self.workspace_bytes)} of workspace"
         )
         if self.version_cost_us:
             text += (
@@ -116,12 +115,8 @@ def _cells(line: Line) -> tuple[str, ...]:
     times = (
         "" if us is None else f"{us:.1f}" for us in (line.pytorch_us, line.time_us, line.gain_us)
     )
-    workspace = _size(line.workspace_bytes) if line.replaced else ""
+    workspace = size(line.workspace_bytes if line.replaced else None) or ""
     outcome = f"PyTorch: {line.reason}" if line.reason else str(line.algorithm)
     if line.version_cost_us:
         outcome += f" (versions cost {line.version_cost_us:.1f} us)"
     return line.module or "(model)", line.op, str(line.count), *times, workspace, outcome
-
-
-def _size(count: int) -> str:
-    return ByteSize(count).human_readable(separator=" ")

@@ -11,7 +11,7 @@ from convtune import runtime
 from convtune.client import Client, Wishes
 from convtune.connection import Unreachable
 from convtune.progress import follow
-from convtune.schemas import Answer, Job
+from convtune.schemas.responses import Answer, Job
 from convtune.torch.plans import Entry
 
 # Tuning for a later run gives way to jobs that are waiting.
