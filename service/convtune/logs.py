@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from convtune.settings import Settings
 
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "color_message"}
-_LIBRARIES = ("alembic", "dbos", "httpcore", "httpx", "uvicorn")
+_LIBRARIES = ("alembic", "dbos", "uvicorn")
 
 
 class _Formatter(logging.Formatter):

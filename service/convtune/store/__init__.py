@@ -24,9 +24,6 @@ from convtune.store.records import (
     Entry,
     Failure,
     Job,
-    Listed,
-    Merged,
-    Page,
     Pin,
     Platform,
     Sort,
@@ -43,15 +40,11 @@ from convtune.store.tickets import Tickets
 from convtune.store.transfer import Transfer
 
 __all__ = [
-    "Changes",
     "DatabaseDown",
     "Entry",
     "Failure",
     "InvalidImport",
     "Job",
-    "Listed",
-    "Merged",
-    "Page",
     "Pin",
     "Platform",
     "QueueFull",
