@@ -39,6 +39,8 @@ EXTREME = [
     "f32.nhwc.i1x24x9x9.f1536x1x11x11.p5.g24",
     "bf16.nchw.i2x5x9x9.f5x1x2x2.s5.p-3:2.g5.op4.transposed.bias",
     "f32.nhwc.i3x4x70x1.f8x1x70x1.g4.fullbias",
+    "bf16.nhwc.i1x2x6x7.f4000x1x5x5.s2.p2.g2",
+    "f32.nchw.i1x2x70100.f2x1x70000.g2",
 ]
 GIANT = "i3x16x7000x7000.f16x1x3x5.p1.g16"
 

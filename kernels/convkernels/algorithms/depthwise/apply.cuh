@@ -11,10 +11,10 @@ struct Task {
   Point corner;
   Source from;
   Tiled to;
-  const T* source;
+  const T *source, *w;
   Result* result;
   char *source_copy, *result_copy;
-  // The lane's, FILTER_PITCH words in all.
+  // The lane's, FILTER_PITCH words in all. That is none if they are too large to be staged.
   const uint32* filters;
   Epilogue epilogue;
 
@@ -56,7 +56,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const auto fetch = [&](uint32 box, char* stage) {
     source_box(box_corner(box, 0), first_source).fetch(source, stage);
   };
-  const auto prepare = [&] { stage_filters(w, filters, seat.first_channel); };
+  const auto prepare = [&] {
+    if constexpr (FILTER_PITCH) stage_filters(w, filters, seat.first_channel);
+  };
   for_each_box<Source::SHARED_BYTES>(seat, fetch, prepare, [&](uint32 box, char* stage) {
     const Point corner = box_corner(box, seat.first_channel);
     const Task task{seat,
@@ -64,6 +66,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
                     source_box(corner, first_source),
                     Tiled::at(corner),
                     source,
+                    w,
                     result,
                     stage,
                     result_copy,

@@ -9,10 +9,10 @@ from convkernels.algorithms.depthwise import boxes, cost
 from convkernels.algorithms.depthwise.banks import SECTOR_BYTES
 from convkernels.algorithms.depthwise.schedule import Parameters, Schedule, most_threads
 from convkernels.algorithms.depthwise.sweep import ceil_div
-from convkernels.algorithms.depthwise.tile import Tile
+from convkernels.algorithms.depthwise.tile import MOST_FILTER_BYTES, Tile
 from convkernels.vocabulary import ITEM_BYTES
 
-_MOST_SPOTS, _MOST_FILTER_BYTES = 1024, 96 * 1024
+_MOST_SPOTS = 1024
 
 
 class Estimate(NamedTuple):
@@ -161,8 +161,9 @@ def _box_shapes(tile: Tile) -> dict[int, tuple[int, ...]]:
 
 def _channel_counts(tile: Tile) -> list[int]:
     total, item_bytes = tile.channels, ITEM_BYTES[tile.form.dtype]
-    lanes = 128 if tile.form.result == "w" else _MOST_FILTER_BYTES // (4 * tile.filter_pitch)
-    lanes = min(128, lanes, most_threads(tile) // tile.seat_threads)
+    lanes = min(128, most_threads(tile) // tile.seat_threads)
+    if tile.form.result != "w" and tile.filter_pitch:
+        lanes = min(lanes, MOST_FILTER_BYTES // (4 * tile.filter_pitch))
     most = min(total, max(1, lanes) * tile.vector)
     if tile.form.layout == "channels_first":
         return [count for count in (1, 2, 4, 8, 16, 32, 64, 128) if count <= most]

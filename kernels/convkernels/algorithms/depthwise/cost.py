@@ -218,6 +218,7 @@ def _instructions(load: Load, prices: Prices) -> tuple[float, float]:
     taps = p.channels * form.taps * tile.fans[0] / schedule.threads
     if form.result == "w":
         return prices.adding_up * (60 + 6 * tile.taps + 16 * taps), per_box
+    taps *= tile.filter_pitch > 0
     setup = prices.setup if tile.seat_threads == 1 else prices.band_setup
     return setup * (60 + 6 * taps), per_box
 

@@ -8,10 +8,25 @@
 
 // The block's filters, as floats. A lane reads a row of a chunk in 16-byte pieces.
 constexpr int FILTER_ROW = ceil_div(Width::UNROLL * VECTOR, 4) * 4;
-constexpr int FILTER_CHUNK = Height::UNROLL * FILTER_ROW;
 constexpr int VISITS = Depth::VISITS * Height::VISITS * Width::VISITS;
 
 using Sums = float[Height::TILE][Width::TILE * VECTOR];
+using FilterRow = Vector<float, FILTER_ROW>;
+
+// A row of a chunk of a lane's filters, with zeros past the window.
+INLINE FilterRow read_filter_row(const T* w, int channel, uint32 step, int tap_row, bool valid) {
+  const Chunk chunk = Chunk::of(step % CHUNKS);
+  const int row = chunk.row * Height::UNROLL + tap_row, column = chunk.column * Width::UNROLL;
+  const T* const from =
+      w + filter_offset(uint32(channel) * FAN_IN + step / CHUNKS, chunk.depth, row, column);
+  FilterRow taps{};
+#pragma unroll
+  for (int k = 0; k < Width::UNROLL * VECTOR; ++k)
+    if (valid && row < Height::WINDOW && column + k / VECTOR < Width::WINDOW)
+      taps.at[k] =
+          widen(from[k % VECTOR * W_STRIDE[0] + k / VECTOR * (REVERSED ? -1 : 1) * W_STRIDE[4]]);
+  return taps;
+}
 
 // Each thread takes rows of chunks. It reads several before it writes any, to wait only once.
 INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
@@ -21,44 +36,36 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
   const uint32 count = min(LANES, (CHANNELS - first_channel) / VECTOR) * ROWS;
 #pragma unroll 1
   for (uint32 start = threadIdx.x; start < count; start += AT_ONCE * THREADS) {
-    Vector<float, FILTER_ROW> taps[AT_ONCE] = {};
+    FilterRow taps[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      const uint32 index = start + i * THREADS, step = index % ROWS / Height::UNROLL;
-      const uint32 pair = (first_channel + index / ROWS * VECTOR) * FAN_IN + step / CHUNKS;
-      const Chunk chunk = Chunk::of(step % CHUNKS);
-      const int row = chunk.row * Height::UNROLL + index % Height::UNROLL,
-                column = chunk.column * Width::UNROLL;
-      const T* const from = w + filter_offset(pair, chunk.depth, row, column);
-#pragma unroll
-      for (int k = 0; k < Width::UNROLL * VECTOR; ++k)
-        if (index < count && row < Height::WINDOW && column + k / VECTOR < Width::WINDOW)
-          taps[i].at[k] = widen(
-              from[k % VECTOR * W_STRIDE[0] + k / VECTOR * (REVERSED ? -1 : 1) * W_STRIDE[4]]);
+      const uint32 index = start + i * THREADS;
+      taps[i] = read_filter_row(w, first_channel + index / ROWS * VECTOR,
+                                index % ROWS / Height::UNROLL, index % Height::UNROLL, index < count);
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       const uint32 index = start + i * THREADS;
       uint32* const to = filters + index / ROWS * FILTER_PITCH + index % ROWS * FILTER_ROW;
-      if (index < count) *reinterpret_cast<Vector<float, FILTER_ROW>*>(to) = taps[i];
+      if (index < count) *reinterpret_cast<FilterRow*>(to) = taps[i];
     }
   }
 }
 
-INLINE void add_chunk(Sums& sums, const T* source, const uint32* filter, const Patch& patch,
-                      const Chunk& chunk) {
+INLINE void add_chunk(Sums& sums, const Task& task, const T* source, const Patch& patch,
+                      const Chunk& chunk, uint32 step) {
   constexpr int LAST_TAPS = Width::WINDOW - (Width::CHUNKS - 1) * Width::UNROLL;
   constexpr int LAST_ROWS = Height::WINDOW - (Height::CHUNKS - 1) * Height::UNROLL;
-  Vector<float, 4> taps[Height::UNROLL][FILTER_ROW / 4];
+  const FilterRow* const staged =
+      reinterpret_cast<const FilterRow*>(task.filters) + step * Height::UNROLL;
+  FilterRow taps[Height::UNROLL];
   // A row of taps is read as late as can be, so that only a tile's height of them hold registers.
   const auto begin = [&](int row) {
 #pragma unroll
     for (int tap_row = 0; tap_row < Height::UNROLL; ++tap_row) {
       if (row != (tap_row * Height::TAP_STEP + Height::PHASE) / Height::DOWN) continue;
-#pragma unroll
-      for (int i = 0; i < FILTER_ROW / 4; ++i)
-        taps[tap_row][i] =
-            reinterpret_cast<const Vector<float, 4>*>(filter + tap_row * FILTER_ROW)[i];
+      if constexpr (FILTER_PITCH) taps[tap_row] = staged[tap_row];
+      else taps[tap_row] = read_filter_row(task.w, task.seat.channel, step, tap_row, true);
     }
   };
   sweep(source, patch, begin, [&](int i, int j, int tap_row, int tap, const float* values) {
@@ -66,9 +73,8 @@ INLINE void add_chunk(Sums& sums, const T* source, const uint32* filter, const P
     if (tap >= LAST_TAPS && chunk.column == Width::CHUNKS - 1) return;
 #pragma unroll
     for (int v = 0; v < VECTOR; ++v) {
-      const int at = tap * VECTOR + v;
       float& sum = sums[i][j * VECTOR + v];
-      sum = fmaf(values[v], taps[tap_row][at / 4].at[at % 4], sum);
+      sum = fmaf(values[v], taps[tap_row].at[tap * VECTOR + v], sum);
     }
   });
 }
@@ -85,9 +91,7 @@ INLINE void apply_filters(const Task& task) {
           Width::visited(origin.at[WIDTH], visit % Width::VISITS)};
       const uint32 step = VISITS == CHUNKS ? visit : visit / VISITS * CHUNKS + chunk.index();
       const Patch patch(origin, chunk);
-      if (patch.lands())
-        add_chunk(sums, task.under(origin, patch, step), task.filters + step * FILTER_CHUNK, patch,
-                  chunk);
+      if (patch.lands()) add_chunk(sums, task, task.under(origin, patch, step), patch, chunk, step);
     }
 #pragma unroll
     for (int i = 0; i < Height::TILE; ++i) {

@@ -7,7 +7,7 @@ from math import gcd
 
 from convkernels.algorithms.depthwise import boxes
 from convkernels.algorithms.depthwise.sweep import Sweep, ceil_div
-from convkernels.algorithms.depthwise.tile import Pair, Shape, Tile, Work
+from convkernels.algorithms.depthwise.tile import MOST_FILTER_BYTES, Pair, Shape, Tile, Work
 from convkernels.errors import Unavailable
 from convkernels.form import Form
 from convkernels.view import View
@@ -69,7 +69,8 @@ class RegisterTile(Tile):
     @property
     def filter_pitch(self) -> int:
         # An odd number of pieces keeps neighbouring lanes in different banks.
-        return 4 * (self.fans[0] * self.chunks * self._filter_reads | 1)
+        words = 4 * (self.fans[0] * self.chunks * self._filter_reads | 1)
+        return words if 4 * words <= MOST_FILTER_BYTES else 0
 
     def handing_in_bytes(self, threads: int) -> int:
         return 4 * (threads + 1) * min(self.taps + self.vector, 16)

@@ -14,6 +14,7 @@ from convkernels.view import View
 
 # Beyond these a kernel takes too long to compile, or cannot keep its tile in registers.
 _MAX_PRODUCTS, _MAX_SPAN, _MAX_REGISTERS = 6400, 160, 255
+MOST_FILTER_BYTES = 96 * 1024
 
 Pair = tuple[int, int]
 
@@ -158,7 +159,7 @@ class Tile(ABC):
     @property
     @abstractmethod
     def filter_pitch(self) -> int:
-        """The words of shared memory that a lane's filters take."""
+        """The words of shared memory that a lane's filters take; 0 if they are read in place."""
 
     @abstractmethod
     def handing_in_bytes(self, threads: int) -> int:
