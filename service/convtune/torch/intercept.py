@@ -170,11 +170,10 @@ def _patch(module: nn.Module, attribute: str, function: Callable[..., object]) -
         return copy
 
     state = vars(module)
-    methods: dict[str, Callable[..., object]]
-    methods = {f.__name__: f for f in (__getstate__, _replicate_for_data_parallel)}
+    methods = {attribute: function}
+    methods |= {f.__name__: f for f in (__getstate__, _replicate_for_data_parallel)}
     if hasattr(type(module), "__deepcopy__"):  # That of a parametrized module skips __getstate__.
         methods["__deepcopy__"] = __deepcopy__
-    methods |= {attribute: function}
     state[_RECORD] = {name: state.get(name) for name in methods}
     state.update({name: MethodType(method, module) for name, method in methods.items()})
 
