@@ -1,8 +1,5 @@
 """What travels over HTTP, shared by the front end and its clients."""
 
-from convtune.schemas.responses import Answer as Answer
-from convtune.schemas.responses import Job as Job
-
 SAFETENSORS = "application/x-safetensors"
 JSON_LINES = "application/x-ndjson"
 ALGORITHM_HEADER = "Convtune-Algorithm"
