@@ -6,6 +6,7 @@
 
 using Index = Either<WIDE, int64, int>;
 
+#include "early.cuh"
 #include "packed.cuh"
 #include "walk.cuh"
 
@@ -19,7 +20,8 @@ struct Nests {
 };
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
-    sums(const Source* __restrict__ source, Result* __restrict__ target, const Nests nests) {
+    sums(const Source* source, Result* __restrict__ target, const Nests nests) {
+  await_earlier_kernels();
   __shared__ float meeting[KEPT_WIDTH][MAX_THREADS];
   const int lanes = ALONG_KEPT ? blockDim.y : blockDim.x;
   const int lane = ALONG_KEPT ? threadIdx.y : threadIdx.x;

@@ -82,7 +82,7 @@ class CudaDevice(Device):
             if static + launch.shared_bytes > _DEFAULT_SHARED_BYTES:
                 limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver.funcSetAttribute(function.ptr, limit, self.target.shared_bytes - static)
-        run = launcher(launch, function.ptr, driver.launchKernel)
+        run = launcher(launch, function.ptr, self.target.architecture)
         vars(run)["function"] = function  # Its module is unloaded with the last reference.
         return run
 
