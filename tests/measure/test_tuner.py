@@ -130,7 +130,7 @@ def test_fast_takes_one_step_of_the_climb_and_full_the_rest(tune):
 def test_a_family_that_is_behind_gets_one_slow_build(cpu, install, leader_us, futile):
     install(cpu, Paced())
     racing = [
-        Candidate(Description(algorithm=variant), None, timings=[Timing(us, 1)])
+        Candidate(Description(algorithm=variant), None, time_us=us)
         for variant, us in [(Variant.of("naive"), leader_us), (paced(100, SLOW), 100)]
     ]
     assert is_futile(FORM, cpu.target, paced(80, SLOW), racing) == futile

@@ -71,15 +71,17 @@ def own_kernels(form: Form, variant: Variant, target: Target) -> set[Kernel]:
 
 def describe(form: Form, variant: Variant, program: Program) -> Description:
     """What a variant declares, before any measurement."""
-    attributes = _attributes(form, variant)
-    if form.result == "w":
-        attributes.discard("accuracy_depend_on_batch")
     return Description(
         algorithm=variant,
         workspace_bytes=program.workspace_bytes,
-        attributes=frozenset(attributes),
+        attributes=attributes(form, variant),
         requires=_requires(variant, program.target, program.components),
     )
+
+
+def attributes(form: Form, variant: Variant) -> frozenset[Attribute]:
+    declared = _attributes(form, variant)
+    return frozenset(declared - {"accuracy_depend_on_batch"} if form.result == "w" else declared)
 
 
 def outline(variant: Variant, target: Target) -> Description:

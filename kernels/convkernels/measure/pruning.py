@@ -19,10 +19,8 @@ PRUNED = "effort=fast"
 
 # A family is given up once its best of this many tries is this far behind the leader.
 _HOPELESS = {1: 4.0, 2: 2.5, 4: 1.6}
-# With the leader this close to the floor, nothing is built that a library would have to compile.
+# A leader this close to the floor is not worth a climb, or a plan that a library has to compile.
 _NEAR_FLOOR = 1.25
-# This close, its neighbours are not tried either.
-_AT_FLOOR = 1.1
 
 
 def lineage(variant: Variant) -> str:
@@ -67,7 +65,7 @@ def cheap_neighbours(
 ) -> list[Variant]:
     """Those that need nothing compiled, such as a library's other tilings."""
     variant = leader.description.algorithm
-    if leader.time_us < _AT_FLOOR * floor_us(form, target) or is_slow_to_build(form, variant):
+    if leader.time_us < _NEAR_FLOOR * floor_us(form, target) or is_slow_to_build(form, variant):
         return []
     compiled = own_kernels(form, variant, target)
     return list(takewhile(lambda other: own_kernels(form, other, target) <= compiled, neighbours))

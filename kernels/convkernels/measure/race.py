@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from statistics import median, quantiles
 from typing import Any
 
@@ -12,6 +13,8 @@ from convkernels.variant import Attribute
 
 _CONTENDING = 1.12
 """Within this factor of what would beat it, a candidate is timed again and again."""
+_FINALISTS = 8
+"""With this many ahead of it, it stops after three runs."""
 _MOST_RUNS, _RACE_BUDGET_US = 9, 10_000
 _CALM_SPREAD, _CALM_SPREAD_US = 0.04, 0.5
 _LIABILITIES: frozenset[Attribute] = frozenset(
@@ -27,18 +30,19 @@ class Candidate:
     plan: Plan
     baseline: bool = False
     timings: list[Timing] = field(default_factory=list)
+    time_us: float = inf
+    """The median. Of two runs, the faster: a disturbance only ever adds time."""
     error: float | None = None
     """Set once it is verified."""
+
+    def add(self, timing: Timing) -> None:
+        self.timings.append(timing)
+        times = [timing.device_us for timing in self.timings]
+        self.time_us = median(times) if len(times) > 2 else min(times)
 
     @property
     def verified(self) -> bool:
         return self.error is not None
-
-    @property
-    def time_us(self) -> float:
-        """The median. Of two runs, the faster: a disturbance only ever adds time."""
-        times = [timing.device_us for timing in self.timings]
-        return median(times) if len(times) > 2 else min(times)
 
     @property
     def spread_us(self) -> float | None:
@@ -88,12 +92,15 @@ def row(description: Description, status: Status, **found: Any) -> Result:
 
 def contenders(candidates: Sequence[Candidate]) -> list[Candidate]:
     """Those that are the answer under some limit, or close to it, and need more runs."""
-    return [
-        candidate
-        for candidate in candidates
-        if candidate.unsettled
-        and not any(other.beats(candidate, _CONTENDING) for other in candidates)
-    ]
+    ranked = fastest_first(candidates)
+
+    def contends(rank: int, candidate: Candidate) -> bool:
+        ahead = [other for other in ranked[:rank] if other.beats(candidate)]
+        if len(ahead) >= _FINALISTS and len(candidate.timings) >= 3:
+            return False
+        return not (ahead and ahead[0].beats(candidate, _CONTENDING)) and candidate.unsettled
+
+    return [candidate for rank, candidate in enumerate(ranked) if contends(rank, candidate)]
 
 
 def fastest_first(candidates: Iterable[Candidate]) -> list[Candidate]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from convkernels.algorithms.catalog import (
+    attributes,
     describe,
     lower,
     menu,
@@ -62,6 +63,9 @@ class Search:
         self._settled = {result.algorithm: result for result in settled}
         self._programs = dict(programs)
         self._patience_s = patience_s
+        gflops, gbps = device.target.fma_tflops * 1e3, device.target.bandwidth_gbps
+        self._peak_s = (form.flops / gflops + form.nbytes / gbps) / 1e9
+        self._entered: set[Variant] = set()
         self._racing: list[Candidate] = []
 
     def run(self, earlier: Sequence[Offer]) -> Steps:
@@ -86,7 +90,7 @@ class Search:
         yield from self._enter_all(wanted)
         yield from self._refine()
         yield from self._decide()
-        spare = [offer for offer in missing if not self._tried(offer.variant)]
+        spare = [offer for offer in missing if offer.variant not in self._entered]
         if not any("reproducible" in r.attributes and not r.workspace_bytes for r in passed):
             yield from self._secure(spare)
         self._record(spare)
@@ -124,6 +128,7 @@ class Search:
     def _enter(self, variant: Variant, baseline: bool = False) -> Steps:
         """Build a variant and give it a first time."""
         target = self._device.target
+        self._entered.add(variant)
         yield Attempt(outline(variant, target), self._limit_s(runs=2))
         with self._blaming(variant):
             program = self._program(variant)
@@ -134,9 +139,9 @@ class Search:
             run = self._verifier.runner(plan)
             if target.kind == "cuda" and program.components:
                 run()  # Loads the library's kernels, which can wait for the whole stream.
-            candidate.timings.append(self._device.time(run))
+            candidate.add(self._device.time(run))
             if candidate.time_us < _SINGLE_RUN_US:
-                candidate.timings.append(self._device.time(run))
+                candidate.add(self._device.time(run))
             self._racing.append(candidate)
 
     def _refine(self) -> Steps:
@@ -152,7 +157,7 @@ class Search:
                     wanted += cheap_neighbours(form, target, leader, around) if fast else around
             self._compile_ahead(wanted)
             for variant in wanted:
-                if not self._tried(variant) and variant not in self._settled:
+                if variant not in self._entered and variant not in self._settled:
                     yield from self._enter(variant)
 
     def _decide(self) -> Steps:
@@ -163,7 +168,7 @@ class Search:
                     yield Attempt(candidate.description, self._limit_s(runs=1))
                     with self._blaming(candidate.description.algorithm):
                         run = self._verifier.runner(candidate.plan)
-                        candidate.timings.append(self._device.time(run))
+                        candidate.add(self._device.time(run))
             unproven = next(filter(self._needs_proof, fastest_first(self._racing)), None)
             if not unproven:
                 return
@@ -250,9 +255,6 @@ class Search:
     def _note(self, variant: Variant, status: Status, reason: str) -> None:
         self.rows[variant] = row(outline(variant, self._device.target), status, reason=reason)
 
-    def _tried(self, variant: Variant) -> bool:
-        return variant in self.rows or any(c.description.algorithm == variant for c in self._racing)
-
     def _program(self, variant: Variant) -> Program:
         if variant not in self._programs:
             self._programs[variant] = lower(self._form, variant, self._device.target)
@@ -271,7 +273,7 @@ class Search:
         if variant.inner or needs_device(variant):
             return False
         try:
-            return "naive" in describe(self._form, variant, self._program(variant)).attributes
+            return "naive" in attributes(self._form, variant)
         except Exception:
             return False
 
@@ -284,6 +286,4 @@ class Search:
         return min(limit_s, _LOADING_S + _MOST_LEADER_TIMES * leader_s)
 
     def _limit_s(self, runs: int) -> float:
-        target, form = self._device.target, self._form
-        peak_s = form.flops / target.fma_tflops / 1e12 + form.nbytes / target.bandwidth_gbps / 1e9
-        return self._patience_s + runs * peak_s / _SLOWEST_SHARE_OF_PEAK
+        return self._patience_s + runs * self._peak_s / _SLOWEST_SHARE_OF_PEAK
