@@ -7,12 +7,15 @@ from pathlib import Path
 import pytest
 
 from convkernels.algorithms.catalog import describe, lower
+from convkernels.algorithms.implicit_gemm.filter import FilterKnobs
 from convkernels.algorithms.implicit_gemm.geometry import Reach
+from convkernels.algorithms.implicit_gemm.pixels import PixelKnobs
 from convkernels.devices.cuda.compiler import run_nvrtc
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form
 from convkernels.measure.verify import check
 from convkernels.problem import Problem
+from convkernels.variant import Variant
 from convtune.workloads import Defaults, expand
 from tests.algorithms.implicit_gemm_cases import family_of, random_case
 from tests.problems import random_problem
@@ -32,6 +35,8 @@ AWKWARD = [
     "bf16.nchw.i5x96x1237.f96x48x65.p32.g2",
     "bf16.nhwc.i3x40x9x17x33.f40x21x2x3x4.s2.op1.transposed.bias",
     "f32.nhwc.i11x38x41x29.f3x38x3x3.d2.p2.math-tf32",
+    "bf16.nhwc.i15x18x41x56.f36x18x5x3.d2x1.p3x1.bias",
+    "f16.nchw.i7x40x9x20x24.f24x40x3x1x1.p1x0x0.bias",
 ]
 
 
@@ -162,12 +167,39 @@ def test_declares_where_it_multiplies_by_padding(shape, spreads):
         assert ("spreads_nonfinite" in declared) == spreads
 
 
+@pytest.mark.parametrize(("padding", "launches"), [(0, 2), (1, 2), (2, 3)])
+def test_the_bias_gradient_needs_a_tap_that_sees_all_of_y(padding, launches):
+    # With two rows of padding y is higher than x, whose rows the tiles walk over.
+    form = form_of(f"wgrad.bf16.nhwc.i8x32x30x32.f32x32x3x3.p{padding}.bias")
+    knobs = FilterKnobs(tile_h=4, tile_w=16, warp_rows=4, columns=4, octets=4, rows=2, blocks=1)
+    variant = Variant.of("implicit_gemm_filter", **vars(knobs.but(slide=1)))
+    assert len(lower(form, variant, H100).steps) == launches
+
+
+def test_a_channels_last_data_gradient_copies_its_weights_as_they_lie():
+    form = form_of("dgrad.bf16.nhwc.i8x40x28x28.f24x40x3x3.p1")
+    knobs = PixelKnobs(tile_h=4, tile_w=16, warp_rows=4, columns=5, units=3)
+    (launch,) = lower(form, Variant.of("implicit_gemm", **vars(knobs)), H100).steps
+    assert launch.kernel.constants["COPY_WEIGHTS"] and launch.kernel.constants["TURNED"]
+
+
+@pytest.mark.parametrize("target", [H100, AMPERE], ids=["hopper", "ampere"])
+@pytest.mark.parametrize("relief", [0, 1])
+def test_loaders_and_workers_share_no_named_barrier(target, relief):
+    # compute-sanitizer cannot follow one. ptxas counts barrier 0 as well.
+    form = form_of("fwd.bf16.nhwc.i8x24x28x28.f24x24x3x3.p1")
+    knobs = PixelKnobs(tile_h=4, tile_w=16, warp_rows=4, columns=3, units=3, depth=2, loaders=4)
+    variant = Variant.of("implicit_gemm", **vars(knobs.but(relief=relief)))
+    kernel = own_kernel(lower(form, variant, target))
+    assert "used 1 barriers" in run_nvrtc(kernel, target.architecture, "--ptxas-options=-v")[1]
+
+
 @pytest.mark.parametrize("target", [H100, AMPERE], ids=["hopper", "ampere"])
 @pytest.mark.parametrize("seed", range(8))
 def test_compiles(target, seed):
     _, form, variant = random_case(seed, target)
-    cubin, _ = run_nvrtc(own_kernel(lower(form, variant, target)), target.architecture)
-    assert cubin.startswith(b"\x7fELF")
+    for kernel in lower(form, variant, target).kernels:
+        assert run_nvrtc(kernel, target.architecture)[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("op", ["fwd", "wgrad"])

@@ -12,36 +12,43 @@ from convkernels.target import Target
 class Rates(NamedTuple):
     """Cycles of one SM for each piece of Work, unless the name says otherwise.
 
-    They are a least-squares fit to timings on an H200, and so absorb what the model leaves out.
+    They are a least-squares fit to timings on an H100, and so absorb what the model leaves out.
     """
 
     cycles_per_us: float = 1700
-    launch_us: float = 3.4
-    mma: float = 1.21
-    group_mma: float = 0.68
-    batch: float = 130
-    pipe: float = 0.95
-    lookup: float = 0.65
-    instruction: float = 0.29
-    copy_instructions: float = 25
-    alone: float = 2.7
+    launch_us: float = 3.9
+    mma: float = 1.37
+    group_mma: float = 0.63
+    batch: float = 140
+    restart: float = 93
+    """What a batch takes at least, and what a warpgroup leaves unused between two."""
+    staged: float = 0.78
+    pipe: float = 0.86
+    lookup: float = 0.79
+    narrow: float = 1.92
+    instruction: float = 0.13
+    copy_instructions: float = 20
+    alone: float = 2.1
     """Between the instructions of one warp."""
-    l2_byte: float = 0.018
-    read: float = 1.72
-    write: float = 1.86
-    ragged: float = 5.5
-    trip: float = 1000
-    barrier: float = 140
-    drain_byte: float = 0.021
-    exposed_2: float = 0.54
-    exposed_3: float = 0.17
+    l2_byte: float = 0.014
+    read: float = 1.85
+    write: float = 2.1
+    ragged: float = 3.2
+    trip: float = 960
+    barrier: float = 54
+    drain_byte: float = 0.018
+    exposed_2: float = 0.33
+    exposed_3: float = 0.15
     """The share of a `trip` that each item waits, at a depth of two and at a greater one."""
-    memory: float = 0.75
-    overlap: float = 2.6
-    memory_overlap: float = 1.68
+    exposed_byte: float = 0.045
+    """For each byte of an item, besides its `trip`."""
+    end_byte: float = 0.014
+    memory: float = 0.85
+    overlap: float = 2.3
+    memory_overlap: float = 2.4
     """The powers with which `_longest` joins an SM's units, and the SMs with the memory bus."""
-    second_launch_us: float = 3.2
-    second_byte_us: float = 3.4e-07
+    second_launch_us: float = 2.2
+    second_byte_us: float = 3e-07
 
 
 RATES = Rates()
@@ -55,12 +62,16 @@ class Work(NamedTuple):
     """Both in tiles of 16 by 8."""
     batches: float = 0
     """That each warpgroup waits for."""
+    staged: float = 0
+    """Tiles of sums that go to shared memory, while the tensor cores wait."""
     pipe: float = 0
     """Accesses of 128 bytes to shared memory."""
     lookups: float = 0
     """Of cache lines in L1, which shares that pipe."""
     instructions: float = 0
     copies: float = 0
+    narrow: float = 0
+    """Asynchronous copies, and those among them of under 16 bytes."""
     gathers: float = 0
     """Instructions that load through registers."""
     l2_bytes: float = 0
@@ -139,6 +150,10 @@ def estimate_us(demand: Demand, target: Target, rates: Rates = RATES) -> float:
     once_us = waves * _cycles(plan, demand.once, rates) / rates.cycles_per_us
     memory_us = rates.memory * demand.nbytes / target.bandwidth_gbps / 1e3
     second_us = rates.second_launch_us + demand.second_bytes * rates.second_byte_us
+    # Nothing hides the first item's way in, or the last one's way out.
+    ends = demand.tile.l2_bytes / max(1, demand.tile.items) * (plan.depth > 1)
+    ends += demand.tile.relieved_bytes
+    once_us += ends * plan.resident * rates.end_byte / rates.cycles_per_us
     main_us = once_us + _longest(rates.memory_overlap, tiles_us, memory_us)
     return rates.launch_us + main_us + (second_us if demand.second_bytes else 0)
 
@@ -184,18 +199,21 @@ def _cycles(plan: Schedule, work: Work, rates: Rates) -> float:
     busy = _longest(
         rates.overlap,
         tensor,
-        work.pipe * rates.pipe + work.lookups * rates.lookup,
+        work.pipe * rates.pipe + work.lookups * rates.lookup + work.narrow * rates.narrow,
         (work.instructions + loads) * rates.instruction,
         reading + work.writes * rates.write + work.ragged * rates.ragged,
     )
     # One block by itself. Each quarter of an SM has its own tensor core.
     tensor *= 4 * ceil_div(plan.workers, 4) / plan.workers
-    working = max(tensor, work.batches * rates.batch) + work.written_bytes * rates.drain_byte
+    own = tensor / ceil_div(plan.workers, 4) + work.batches * rates.restart
+    working = max(tensor, own, work.batches * rates.batch)
+    working += work.written_bytes * rates.drain_byte + work.staged * rates.staged
     issuing = work.instructions * max(rates.alone / plan.workers, rates.instruction)
     working = _longest(rates.overlap, working, issuing)
     exposed = 1 if plan.depth == 1 else rates.exposed_2 if plan.depth == 2 else rates.exposed_3
     loading = loads * max(rates.alone / (plan.loaders or plan.workers), rates.instruction)
     loading += rates.trip * (work.trips + exposed * work.items)
+    loading += exposed * work.l2_bytes * rates.exposed_byte
     loading += work.relieved_bytes * rates.drain_byte
     alone = _longest(rates.overlap, working, loading) if plan.loaders else working + loading
     return _longest(rates.overlap, plan.resident * busy, alone + work.barriers * rates.barrier)

@@ -10,12 +10,7 @@
 //
 // Narrow layers are bound by device memory, wider ones by ldmatrix and by the partial sums.
 
-#include "pieces.cuh"
 #include "pipeline.cuh"
-
-template <int... NUMBERS> INLINE constexpr Pieces pieces_of(Tuple<int, NUMBERS...>) {
-  return {NUMBERS...};
-}
 
 using Image = Patch<decltype(IMAGE)>;
 using Features = Patch<decltype(FEATURES)>;
@@ -23,8 +18,10 @@ constexpr int OCTET_UNITS = 8 / PER_UNIT;
 constexpr int OCTETS = Image::UNITS / OCTET_UNITS, PANEL = Features::PANEL;
 constexpr int PIXELS = Image::EXTENT_N * Image::TILE_D * Image::TILE_H * Image::TILE_W;
 constexpr int WINDOW_D = WINDOW[0], WINDOW_H = WINDOW[1], WINDOW_W = WINDOW[2];
-constexpr int TAPS = WINDOW_D * WINDOW_H * WINDOW_W, ALL_COLUMNS = STACK * COLUMN_TILES;
+constexpr int TAPS = WINDOW_D * WINDOW_H * WINDOW_W;
 constexpr int TEAM = Image::BLOCK_GROUPS * WARP_ROWS * WARP_COLUMNS, TEAMS = WORKERS / 32 / TEAM;
+
+#include "pieces.cuh"
 
 using Sums = float[ROW_TILES][ALL_COLUMNS][4];
 using Rows = uint32[ROW_TILES][4];
@@ -149,19 +146,30 @@ INLINE void multiply(Tile& sums, const Unit* image, const Unit* features, const 
   }
 }
 
-// Unless the pixels are SPLIT there is one walker, which writes the gradient itself.
+// If the pixels are SPLIT, it writes `partials` and their `places`, and otherwise the gradients.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ y,
-                     Quad* __restrict__ partials, Result* __restrict__ gradient,
-                     Bias* __restrict__ bias, const int tiles, const int walkers) {
-  constexpr Pieces pieces = pieces_of(decltype(PIECES){});
+                     Quad* __restrict__ partials, Places* __restrict__ places,
+                     Result* __restrict__ gradient, Bias* __restrict__ bias, const int tiles,
+                     const int walkers) {
   Unit* shared = shared_memory<Unit>();
   if constexpr (PANEL > 1) shared += -shared_address(shared) % 1024 / 16;
 
   const uint32 lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const Piece piece = pieces.of(blockIdx.x, warp);
-  const int team = TEAMS > 1 ? piece.team : 0;
-  const bool ones = pieces.has_ones(piece);
+  const Piece piece({blockIdx.x}, {warp});
+  const int team = piece.team;
+  const bool ones = piece.has_ones();
+  const auto first_quad = [&](uint64 block) {
+    return (block * TEAM + warp % TEAM) * FRAGMENTS * 32 + lane;
+  };
+  // The walkers and teams that have the same piece share this out, while their first tiles travel.
+  const auto note_places = [&] {
+    constexpr int PIECES = TAP_BLOCKS * CHUNKS * COLUMN_BLOCKS * GROUP_BLOCKS;
+#pragma unroll 1
+    for (int f = piece.walker * TEAMS + team; f < FRAGMENTS; f += walkers * TEAMS)
+      places[first_quad(blockIdx.x % PIECES) + f * 32] = {
+          {piece.place(f, 0), piece.place(f, 1), piece.place(f, 2), piece.place(f, 3)}};
+  };
 
   Octets octets;
 #pragma unroll
@@ -182,7 +190,11 @@ implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ 
   Features::Fetched y_fetched;
   Sums sums;
   const bool worker = run_pipeline(
-      shared, (tiles - piece.walker + walkers - 1) / walkers, [&] { clear(sums); },
+      shared, (tiles - piece.walker + walkers - 1) / walkers,
+      [&] {
+        if constexpr (SPLIT) note_places();
+        clear(sums);
+      },
       [&](int item, Unit* stage) {
         Image::copy(stage, x, corner(item, x_unit));
         Features::copy(stage + FEATURES_AT, y, corner(item, y_unit));
@@ -212,7 +224,6 @@ implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ 
   if (!worker) return;
 
   // Teams add their sums up in shared memory, ROUND fragments at a time, and take turns to write.
-  constexpr int FRAGMENTS = ROW_TILES * ALL_COLUMNS;
   Quad* const exchange = reinterpret_cast<Quad*>(shared) + threadIdx.x % (32 * TEAM);
   const auto slot = [&](int owner, int f) -> Quad& {
     return exchange[(f % ROUND * TEAMS + owner) * TEAM * 32];
@@ -223,11 +234,10 @@ implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ 
   };
   const auto write = [&](Quad total, int f) {
     if constexpr (SPLIT) {
-      partials[(uint64(blockIdx.x) * TEAM + warp % TEAM) * FRAGMENTS * 32 + f * 32 + lane] = total;
+      partials[first_quad(blockIdx.x) + f * 32] = total;
     } else {
 #pragma unroll
-      for (int e = 0; e < 4; ++e)
-        pieces.emit(gradient, bias, total.at[e], piece, f / ALL_COLUMNS, f % ALL_COLUMNS, lane, e);
+      for (int e = 0; e < 4; ++e) emit(gradient, bias, piece.place(f, e), total.at[e]);
     }
   };
 #pragma unroll
@@ -245,11 +255,7 @@ implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ 
       for (int f = first + team; f < end; f += TEAMS) {
         Quad total = slot(0, f);
 #pragma unroll
-        for (int owner = 1; owner < TEAMS; ++owner) {
-          const Quad more = slot(owner, f);
-#pragma unroll
-          for (int e = 0; e < 4; ++e) total.at[e] += more.at[e];
-        }
+        for (int owner = 1; owner < TEAMS; ++owner) add(total, slot(owner, f));
         write(total, f);
       }
     }

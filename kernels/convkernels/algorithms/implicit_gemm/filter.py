@@ -1,6 +1,5 @@
 """The filter gradient: how filter.cu is laid out for a layer."""
 
-import struct
 from dataclasses import dataclass
 from math import gcd, prod
 from pathlib import Path
@@ -14,7 +13,6 @@ from convkernels.algorithms.implicit_gemm.patch import patch_of
 from convkernels.errors import Unavailable
 from convkernels.program import Constant, Kernel, Program
 from convkernels.steps.sums import bias_gradient
-from convkernels.view import View
 
 if TYPE_CHECKING:
     from convkernels.algorithms.implicit_gemm.filter_family import FilterLayer
@@ -23,7 +21,7 @@ _FRAGMENT_UNITS, _SWIZZLE_UNITS = 32, 64
 # The most column tiles of one instruction of a warpgroup.
 _WIDEST = 16
 # Of walkers.cu: a thread's loads, and a block's threads.
-_IN_FLIGHT, _MAX_THREADS = 8, 512
+_IN_FLIGHT, _MAX_THREADS = 9, 256
 
 
 @dataclass(frozen=True, order=True)
@@ -82,6 +80,7 @@ class FilterTiling:
         if warpgroups:
             self.unrolled = max(n for n in range(1, 9) if self.steps % n == 0)
             most = max(1, min(4 // knobs.rows, 48 // self.fragments + (self.stack == 1) * 3))
+            most = 1 if self.warps > 12 else most
             self.batch = max(n for n in range(1, most + 1) if self.unrolled % n == 0)
         self._allot_shared_memory()
 
@@ -163,9 +162,10 @@ class FilterTiling:
         if max(plan.tiles, quads, layer.filter.span) >= 2**30:
             raise Unavailable("has too many tiles or weights")
         bias = layer.views["grad_bias"] if self.bias_place >= 0 else None
-        partials = (
-            program.scratch("float32", [plan.walkers, quads, 4]) if plan.walkers > 1 else None
-        )
+        partials = places = None
+        if plan.walkers > 1:
+            partials = program.scratch("float32", [plan.walkers, quads, 4])
+            places = program.scratch("int32", [quads, 4])
         tensors = self.image.view, self.y.image.view
         dtypes: dict[str, Constant] = {
             "Result": layer.filter.dtype,
@@ -178,7 +178,10 @@ class FilterTiling:
             "WIDE": max(view.span for view in tensors) >= 2**30,
             "IMAGE": self.x.numbers(),
             "FEATURES": self.y.numbers(),
-            "PIECES": self._pieces(),
+            "BLOCKS": self.blocks,
+            "MERGE": layer.merge,
+            "GRADIENT_STRIDE": layer.filter.strides,
+            "BIAS_PLACE": self.bias_place,
             "WINDOW": tuple(len(reach.offsets) for reach in reaches),
             "GAPS": tuple(reach.offsets[:2][-1] for reach in reaches),
             "STACK": self.stack,
@@ -196,41 +199,19 @@ class FilterTiling:
             Kernel(Path(__file__).with_name("filter.cu"), "implicit_gemm_filter", constants),
             [plan.teams * plan.walkers],
             [self.crew.threads],
-            *(*tensors, partials, layer.filter, bias, plan.tiles, plan.walkers),
+            *(*tensors, partials, places, layer.filter, bias, plan.tiles, plan.walkers),
             shared_bytes=self.shared_units * UNIT_BYTES,
         )
         if partials:
-            self._add_up(program, partials, bias, dtypes)
+            # Eight neighbours read a whole cache line.
+            down = min(ceil_div(plan.walkers, _IN_FLIGHT), _MAX_THREADS // 8)
+            across = gcd(quads, _MAX_THREADS >> (down - 1).bit_length())
+            constants = {**dtypes, "IN_FLIGHT": _IN_FLIGHT, "MAX_THREADS": _MAX_THREADS}
+            program.launch(
+                Kernel(Path(__file__).with_name("walkers.cu"), "sum_walkers", constants),
+                [quads // across],
+                [across, down],
+                *(partials, places, layer.filter, bias, plan.walkers),
+            )
         if not bias:
             bias_gradient(program, layer.form, layer.views)
-
-    def _add_up(
-        self, program: Program, partials: View, bias: View | None, dtypes: dict[str, Constant]
-    ) -> None:
-        (walkers, quads, _), pieces = partials.shape, self._pieces()
-        # Eight neighbours read a whole cache line.
-        down = min(ceil_div(walkers, _IN_FLIGHT), _MAX_THREADS // 8)
-        across = max(
-            n for n in (8, 16, 32, 64, 128) if (quads % n == 0 and n * down <= 256) or n == 8
-        )
-        constants = {**dtypes, "IN_FLIGHT": _IN_FLIGHT, "MAX_THREADS": _MAX_THREADS}
-        program.launch(
-            Kernel(Path(__file__).with_name("walkers.cu"), "sum_walkers", constants),
-            [quads // across],
-            [across, down],
-            *(partials, self.layer.filter, bias, walkers),
-            struct.pack(f"{len(pieces)}i", *pieces),
-        )
-
-    def _pieces(self) -> tuple[int, ...]:
-        """What pieces.cuh's Pieces holds, in its order."""
-        layer, knobs, image = self.layer, self.knobs, self.image
-        return (
-            *self.blocks,
-            *(knobs.warp_rows, knobs.warp_columns, knobs.groups),
-            *(knobs.rows, self.stack, knobs.columns),
-            *(knobs.octets, image.taps, len(image.reaches[2].offsets), image.fold),
-            *(layer.groups, layer.merge, layer.form.x_per_group, layer.form.y_per_group),
-            self.bias_place,
-            *layer.filter.strides,
-        )

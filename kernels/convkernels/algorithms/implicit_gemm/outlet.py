@@ -94,6 +94,7 @@ class Outlet:
         return Work(
             pipe=fragments * max(2, staging) + max(2 * stores, nbytes / 64),
             instructions=fragments * (3 + 1.5 * staging) + draining * (not relief),
+            staged=fragments * (0.5 + staging),
             gathers=draining * relief,
             writes=max(runs.lines, stores),
             written_bytes=nbytes * (not relief),

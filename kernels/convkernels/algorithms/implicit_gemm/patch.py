@@ -154,7 +154,13 @@ class Patch:
         if self.copy_bytes:
             lines = self.tasks if self.unit_pitch > 1 and self.panel == 1 else runs.lines
             copies = 0.2 * warp_tasks + 0.8 * self._starts(self.run) / 32
-            return Work(pipe=8 * warp_tasks, copies=copies, l2_bytes=runs.sectors, reads=lines)
+            return Work(
+                pipe=self.copy_bytes / 2 * warp_tasks,
+                copies=copies,
+                narrow=warp_tasks * (self.copy_bytes < 16),
+                l2_bytes=runs.sectors,
+                reads=lines,
+            )
         apart = image.view.strides[4] * image.reaches[2].skip * image.view.item_bytes
         if image.planar:
             lines = max(1.5 * self.unit_lanes, 32 / max(self.extents[3], 8), apart / 4)

@@ -72,6 +72,7 @@ INLINE void sum_phases(Sums* sums, const Operands& lane, const Outlet& outlet, u
 template <int PHASE = 0> INLINE void stage_phases(const Outlet& outlet, Sums* sums, uint32 tile) {
   leave<PHASE>(outlet, sums[PHASE], tile);
   clear(sums[PHASE]);
+  if constexpr (WARPGROUPS) pin(sums[PHASE]);
   if constexpr (PHASE + 1 < ALL_PHASES) stage_phases<PHASE + 1>(outlet, sums, tile);
 }
 
