@@ -171,17 +171,20 @@ def rival_us(form: Form, target: Target) -> float:
     pixels = prod(form.along("y"))
     if planes and pixels % 2 == 0 and min(channels) >= 64 and has_warpgroups(form, target):
         return floor_us(form, target)  # planar_gemm's own ground.
-    if patches:
+    if patches and min(channels) < 64:
         # A copy makes patches a matrix.
         return LAUNCH_US + time_us + 2 * pass_us + 4
     if form.taps > 1:
-        # Their tiles are about 110 channels wide.
+        # Their tiles take channels by 64, and are slower where they take no more than that.
+        waste = prod(64 * ceil_div(count, 64) / count for count in channels)
+        waste *= 1.7 if min(channels) <= 64 else 1.15
         arithmetic_us = form.flops / target.tensor_tflops / 1e6 * form.views()["w"].item_bytes / 2
-        time_us = max(1.1 * time_us, arithmetic_us * max(1.2, 110 / min(channels)))
+        time_us = max(1.2 * time_us, arithmetic_us * waste)
+        time_us += 8 * (form.result == "w")
     elif form.result == "w":
         time_us = (1.3 if planes else 1.1) * time_us + 4
     if strided and form.result == "x":
-        time_us *= 1.7 if form.x_per_group >= 128 else 2.5
+        time_us *= 1.5 if form.x_per_group >= 128 or form.taps > 1 else 2.5
     aligned = planes and pixels % 8 == 0
     if (form.layout == "channels_first" and not aligned) or any(count % 8 for count in channels):
         time_us += 2 * pass_us + 4

@@ -245,15 +245,12 @@ def tiles_of(image: Image, capacity: int, multiple: int = 1) -> Iterator[Tile]:
     widths |= {ceil_div(width, parts * grain) * grain for parts in (1, 2, 3) for grain in (1, 8)}
     widths |= {ceil_div(width, ceil_div(width, capacity) * 8) * 8, ceil_div(width, 16) * 16}
     for w in (w for w in widths if w <= capacity):
-        most = evenly(height, capacity // w)
-        heights = {most, *(h for h in (1, 2, 4, 8, 16) if h < min(2 * height, capacity // w + 1))}
-        for h in heights:
+        most, grain = evenly(height, capacity // w), multiple // gcd(multiple, w)
+        heights = {most, ceil_div(most, grain) * grain, most // grain * grain, 1, 2, 4, 8, 16}
+        heights |= {ceil_div(height, parts) for parts in (2, 3)}
+        for h in (h for h in heights if 0 < h < min(2 * height, capacity // w + 1)):
             d = evenly(depth, capacity // (w * h))
-            n = (
-                evenly(batch, capacity // (w * h * d))
-                if 2 * h > height or depth > 1 or h >= 8
-                else 1
-            )
+            n = evenly(batch, capacity // (w * h * d))
             n -= n % (multiple // gcd(multiple, w * h * d))
             if n:
                 yield n, d, h, w

@@ -53,6 +53,8 @@ class PixelTiling:
             if not (image.slides and stacks(knobs.tile, knobs.warp_rows)):
                 raise Unavailable("a warp's pixels do not lie below one another")
             slide = image.reaches[1].span
+            if warpgroups and knobs.units % 2 and slide * self.row_tiles >= 30:
+                raise Unavailable("ptxas would start a half-empty step's products one at a time")
             self.fragments = image.reaches[1].extent(self.row_tiles)
         self.batch = max(1, 4 // (self.row_tiles * slide)) if warpgroups else 1
         each = slide * (self.row_tiles + 1) * (5 if warpgroups else knobs.columns + 1)

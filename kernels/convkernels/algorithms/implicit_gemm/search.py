@@ -63,7 +63,7 @@ class TiledAlgorithm(Algorithm):
         for rank, (time_us, knobs) in enumerate(ranked):
             # Each one tried costs a compilation, which a short layer repays less.
             worth = time_us >= _WORTH_US[rank] if rank < len(_WORTH_US) else False
-            close = time_us < min(1.25 * ranked[0][0], others_us * (0.95 if rank else 1.05))
+            close = time_us < min(1.25 * ranked[0][0], others_us * (0.95 if rank else 1.08))
             yield Offer(Variant.of(self.name, **vars(knobs)), hopeful and worth and close)
 
     def refine(self, form: Form, target: Target, leader: Variant) -> list[Variant]:
@@ -85,7 +85,8 @@ def _is_wide(form: Form) -> bool:
     narrowest = min(form.x_per_group, form.y_per_group)
     if form.layout == "channels_first":
         return narrowest > 8 * _WIDE_CHANNELS
-    odd = form.x_per_group % 8 or form.y_per_group % 8
+    grain = 64 if form.taps > 1 else 8
+    odd = form.x_per_group % grain or form.y_per_group % grain
     return narrowest > _WIDE_CHANNELS * (2 if odd else 1)
 
 
