@@ -26,6 +26,11 @@ AWKWARD = [
     "fwd.i8.nchw4.i2x8x5x6.f8x12x3x2.s2.transposed.bias.tanh.out-i32",
     "wgrad.bf16.nhwc.i3x34x5x7x6.f38x17x2x3x3.s2.p4.g2.flip.bias",
     "wgrad.f32.nchw.i3x2x100003.f1x2x2.fullbias",
+    # Squares of 8, 16, 32 and 64 channels, the last ones ragged.
+    "wgrad.f32.nchw.i3x23x70x41.f30x23x3x3.p1",
+    "wgrad.bf16.nhwc.i3x80x50x41.f112x40x2x3.s2.p3.g2",
+    "wgrad.f16.nchw.i3x85x30x41.f125x85x3x3.d2.flip",
+    "wgrad.f32.nhwc.i3x250x20x21.f180x250x3x3.p2",
 ]
 GIANT = [f"{op}.f16.nchw.i2x8x12000x12000.f8x8x3x3.p1" for op in ("fwd", "dgrad", "wgrad")]
 
@@ -55,7 +60,7 @@ def test_indices_widen_with_the_strides_and_not_only_the_sizes(op):
 
 @pytest.mark.parametrize("op", ["fwd", "dgrad", "wgrad"])
 def test_shapes_share_a_kernel(op):
-    shapes = ["i8x64x56x56.f64x64x3x3.p1", "i3x96x9x20x31.f48x48x1x5x2.s2.d3.g2.flip"]
+    shapes = ["i8x64x56x56.f64x64x3x3.p1", "i3x96x19x40x31.f48x48x1x5x2.s2.d3.g2.flip"]
     first, second = (lower(form_of(f"{op}.bf16.nhwc.{s}"), DIRECT, H100).kernels for s in shapes)
     assert first == second
 

@@ -29,6 +29,7 @@ CASES = {
     "split[rounded=0,samples=2,slabs=1](naive)": {},
     "split[rounded=0,samples=1,slabs=3](naive)": {},
     "split[rounded=0,samples=2,slabs=8](naive)": {},
+    "split[rounded=0,samples=2,slabs=3](channels_last(naive))": {"layout": "channels_first"},
     "split[rounded=1,samples=2,slabs=2](naive)": {"output_dtype": "float32"},
     "merge_groups[by=2](naive)": {},
     "pad_channels(naive)": {},

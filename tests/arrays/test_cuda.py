@@ -49,6 +49,8 @@ def test_kernels_compile(architecture):
         *kernels_of("wgrad.bf16.nchw.i8x64x64x64.f64x64x1x1.bias", GEMM),
         *kernels_of("fwd.f32.nchw.i2x4x500.f4x4x64", "fft[spans=4]"),
     }
+    realigned = kernels_of("fwd.bf16.nchw.i200x3x58x56.f64x3x3x3.bias", "channels_last(direct)")
+    kernels |= {kernel for kernel in realigned if kernel.name != "direct_data"}
     assert {kernel.name for kernel in kernels} == {"copy", "finish", "sums", "fold", "correlate"}
     if architecture == 90:
         for op, text in zip(("fwd", "dgrad", "wgrad"), PLANAR_CASES, strict=False):
@@ -73,15 +75,13 @@ def test_a_bias_is_kept_from_the_vector_kernels_that_round_twice(shapes):
     assert (kernel.name, kernel.constants["Source"]) == ("finish", "float32")
 
 
-@pytest.mark.parametrize(("pixels", "widths"), [(3136, (8, 8)), (196, (4, 8)), (49, (1, 8))])
-def test_a_transposition_takes_the_widest_vectors_that_fit(pixels, widths):
-    kernels = kernels_of(f"fwd.bf16.nchw.i8x64x{pixels}.f64x64x1", "channels_last(direct)")
-    found = {
-        (kernel.constants["LOAD_WIDTH"], kernel.constants["STORE_WIDTH"])
-        for kernel in kernels
-        if kernel.name == "copy"
-    }
-    assert found == {widths, widths[::-1]}
+@pytest.mark.parametrize(("pixels", "width"), [(3136, 8), (196, 4), (49, 1)])
+def test_a_transposition_takes_the_widest_vectors_that_fit(pixels, width):
+    form = form_of(f"fwd.bf16.nchw.i512x64x{pixels}.f64x64x1")
+    steps = lower(form, Variant.parse("channels_last(direct)"), H100).steps
+    there, _, back = (step.kernel.constants for step in steps)
+    assert (there["LOAD_WIDTHS"], there["STORE_WIDTHS"]) == ((width,), (8,))
+    assert (back["LOAD_WIDTHS"], back["REALIGNED"]) == ((8,), (width < 8,))
 
 
 def test_split_leaves_no_piece_of_a_giant_layer_too_large(monkeypatch):

@@ -184,7 +184,7 @@ def _offers(
         if fast and not outer.promising:
             continue
         inner_form = family.inner_form(form, outer.variant)
-        for inner_family in filter(family.wraps, FAMILIES.values()):
+        for inner_family in (f for f in FAMILIES.values() if family.wraps(form, f)):
             inner = _offers(inner_family, inner_form, target, on_device, rewrites_left - 1, True)
             try:
                 best = list(islice(_promising(inner_family, inner), _INNER_OFFERS))

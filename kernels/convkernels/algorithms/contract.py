@@ -80,7 +80,7 @@ class Rewrite(Family):
     def inner_form(self, form: Form, variant: Variant) -> Form:
         """The form that does most of the work."""
 
-    def wraps(self, family: Family) -> bool:
+    def wraps(self, form: Form, family: Family) -> bool:
         """Whether a family is worth racing inside this one. Rewrites nest only by invitation."""
         return isinstance(family, Algorithm)
 

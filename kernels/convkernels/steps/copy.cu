@@ -1,13 +1,20 @@
-// A strided copy that converts between dtypes. See move.cuh.
+// One or two strided copies that convert between dtypes. See move.cuh.
 
 #include "move.cuh"
 
-template <class T> INLINE auto convertible(T value) {
-  if constexpr (same_type<T, Result>) return value;
+INLINE auto convertible(Source value) {
+  if constexpr (same_type<Source, Result>) return value;
   else return widen(value);
 }
 
+constexpr int LAST = RANKS.size - 1;
+
 extern "C" __global__ void __launch_bounds__(THREADS)
-    copy(const Source* __restrict__ source, Result* __restrict__ target, const Route route) {
-  move(source, target, route, [](Source value, int, Index) { return convertible(value); });
+    copy(const Source* __restrict__ source, Result* __restrict__ target, const Route<0> route,
+         const Source* __restrict__ last_source, Result* __restrict__ last_target,
+         const Route<LAST> last_route, const int64 first_blocks) {
+  const auto convert = [](Source value, int, Index) { return convertible(value); };
+  const int number = block_number();
+  if (LAST == 0 || number < first_blocks) route.move(source, target, number, convert);
+  else last_route.move(last_source, last_target, number - first_blocks, convert);
 }

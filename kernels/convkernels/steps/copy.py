@@ -3,13 +3,37 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from convkernels.arrays import Array, rounded
 from convkernels.program import Kernel, Program
-from convkernels.steps.move import THREADS, Bound, route
+from convkernels.steps.move import THREADS, Bound, constants_of, route
 from convkernels.view import View
+
+
+class Copy(NamedTuple):
+    """The arguments of `copy`."""
+
+    source: View
+    target: View
+    zero: Sequence[Bound] = ()
+    skip: Sequence[Bound] = ()
+
+    def simplified(self) -> "Copy":
+        shape = self.target.shape
+        assert self.source.shape == shape
+        zero, skip = (
+            [b for b in some if not b.always_holds(shape)] for some in (self.zero, self.skip)
+        )
+        return self._replace(zero=zero, skip=skip)
+
+    def run(self, values: Array, into: Array) -> None:
+        if self.zero:
+            into[_inside(self.skip, self.target.shape)] = 0
+        chosen = _inside([*self.zero, *self.skip], self.target.shape)
+        into[chosen] = rounded(values[chosen], self.target.dtype)
 
 
 def copy(
@@ -25,21 +49,30 @@ def copy(
     Outside a bound the source is not read, so its view may reach past its buffer there. Outside
     one of `zero` the target becomes 0, and outside one of `skip` it is not touched either.
     """
-    assert source.shape == target.shape
-    zero, skip = ([b for b in some if not b.always_holds(target.shape)] for some in (zero, skip))
-    if program.target.kind == "cuda":
-        constants, grid, argument = route(source, target, skip, zero)
-        kernel = Kernel(Path(__file__).with_name("copy.cu"), "copy", constants)
-        program.launch(kernel, grid, [THREADS], source, target, argument)
+    copy_all(program, [Copy(source, target, zero, skip)])
+
+
+def copy_all(program: Program, copies: Sequence[Copy]) -> None:
+    """Copies of which none touches another's target. A GPU takes them two to a launch."""
+    copies = [each.simplified() for each in copies]
+    if program.target.kind != "cuda":
+        for each in copies:
+            program.numpy(each.run, each.source, each.target)
         return
-
-    def run(values: Array, into: Array) -> None:
-        if zero:
-            into[_inside(skip, target.shape)] = 0
-        chosen = _inside([*zero, *skip], target.shape)
-        into[chosen] = rounded(values[chosen], target.dtype)
-
-    program.numpy(run, source, target)
+    waiting = [(each, route(each.source, each.target, each.skip, each.zero)) for each in copies]
+    while waiting:
+        together = [waiting.pop()]
+        if waiting and waiting[-1][1].can_join(together[0][1]):
+            together.insert(0, waiting.pop())
+        (first, first_route), (last, last_route) = together[0], together[-1]
+        routes = [way for _, way in together]
+        program.launch(
+            Kernel(Path(__file__).with_name("copy.cu"), "copy", constants_of(*routes)),
+            [sum(way.blocks for way in routes)],
+            [THREADS],
+            *(first.source, first.target, first_route.argument),
+            *(last.source, last.target, last_route.argument, first_route.blocks),
+        )
 
 
 def clear(program: Program, target: View) -> None:

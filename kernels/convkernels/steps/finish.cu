@@ -4,9 +4,9 @@
 #include "move.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    finish(const Source* sums, Result* result, const Route route, EPILOGUE_PARAMETERS) {
+    finish(const Source* sums, Result* result, const Route<0> route, EPILOGUE_PARAMETERS) {
   const Epilogue epilogue{bias, residual, scales};
-  move(sums, result, route, [&](Source sum, int channel, Index offset) {
+  route.move(sums, result, block_number(), [&](Source sum, int channel, Index offset) {
     return epilogue(widen(sum), channel, offset);
   });
 }

@@ -7,7 +7,7 @@ from convkernels.form import Form, Views
 from convkernels.program import Kernel, Program, Scales
 from convkernels.steps.copy import copy
 from convkernels.steps.epilogue import apply_epilogue, epilogue_arguments, epilogue_constants
-from convkernels.steps.move import THREADS, route
+from convkernels.steps.move import THREADS, constants_of, route
 from convkernels.view import View
 from convkernels.vocabulary import Dtype
 
@@ -55,11 +55,11 @@ def finish(program: Program, form: Form, sums: View, views: Views) -> None:
     if program.target.kind == "cuda":
         steps = (0, 4, 0, 0, 0, 1) if form.layout == "NCHW4" else (0, 1, 0, 0, 0)
         channel_steps = steps if form.bias == "channel" else None
-        constants, grid, argument = route(sums, result, channel_steps=channel_steps)
-        constants |= epilogue_constants(form)
+        way = route(sums, result, channel_steps=channel_steps)
+        constants = constants_of(way) | epilogue_constants(form)
         kernel = Kernel(Path(__file__).with_name("finish.cu"), "finish", constants)
         epilogue = epilogue_arguments(form, views)
-        program.launch(kernel, grid, [THREADS], sums, result, argument, *epilogue)
+        program.launch(kernel, [way.blocks], [THREADS], sums, result, way.argument, *epilogue)
         return
 
     def run(

@@ -5,8 +5,10 @@ from math import gcd
 from typing import NamedTuple
 
 from convkernels.program import Constant
+from convkernels.steps.realign import STAGE_BYTES, realignment
 from convkernels.steps.walk import Loop, loops, needs_wide_index, packed, turns, walk_fields
 from convkernels.view import View
+from convkernels.vocabulary import Dtype
 
 THREADS = 256
 _SOURCE, _TARGET, _CHANNEL, _BOUND = range(4)
@@ -35,9 +37,49 @@ class Bound(NamedTuple):
 
 
 class Route(NamedTuple):
-    constants: dict[str, Constant]
-    grid: tuple[int]
-    argument: bytes
+    """The fields from `rank` on become move.cuh's constants."""
+
+    dtypes: tuple[Dtype, Dtype]
+    wide: bool
+    blocks: int
+    fields: list[int]
+    rank: int
+    load_width: int
+    realigned: bool = False
+    store_width: int = 1
+    elements: int = 1
+    repeats: int = 1
+    bounds: int = 0
+    skip_bounds: int = 0
+    bit_weights: Sequence[int] = ()
+
+    @property
+    def argument(self) -> bytes:
+        return packed(self.fields, self.wide)
+
+    def can_join(self, other: "Route") -> bool:
+        """Whether one launch can take both."""
+        return (self.dtypes, self.wide) == (other.dtypes, other.wide)
+
+
+def constants_of(*routes: Route) -> dict[str, Constant]:
+    weights = ([*route.bit_weights, *[0] * _BLOCK_BITS][:_BLOCK_BITS] for route in routes)
+    return {
+        "Source": routes[0].dtypes[_SOURCE],
+        "Result": routes[0].dtypes[_TARGET],
+        "WIDE": routes[0].wide,
+        "THREADS": THREADS,
+        "STAGE_BYTES": STAGE_BYTES,
+        "RANKS": tuple(route.rank for route in routes),
+        "LOAD_WIDTHS": tuple(route.load_width for route in routes),
+        "REALIGNED": tuple(route.realigned for route in routes),
+        "STORE_WIDTHS": tuple(route.store_width for route in routes),
+        "ELEMENTS": tuple(route.elements for route in routes),
+        "REPEATS": tuple(route.repeats for route in routes),
+        "BOUNDS": tuple(route.bounds for route in routes),
+        "SKIP_BOUNDS": tuple(route.skip_bounds for route in routes),
+        "BIT_WEIGHTS": tuple(weight for some in weights for weight in some),
+    }
 
 
 def route(
@@ -48,6 +90,8 @@ def route(
     channel_steps: Sequence[int] | None = None,
 ) -> Route:
     planner = _Planner(source, target, skip, zero, channel_steps or (0,) * len(target.shape))
+    if not (skip or zero) and (tiles := realignment(source, target, planner.nest)):
+        return Route((source.dtype, target.dtype), *tiles, realigned=True)
     planner.choose_vectors()
     planner.tile()
     return planner.route()
@@ -112,25 +156,24 @@ class _Planner:
         starts, limits = zip(*self.ranges, strict=True)
         wide = needs_wide_index([*self.nest, *self.bits], beyond=max(map(abs, starts + limits)))
         in_loads, in_stores = self._places(loads), self._places(stores)
-        fields = [*walk_fields(self.nest, wide), *starts, *limits]
+        fields = [*walk_fields(self.nest), *starts, *limits]
         for place in (*in_loads[::load_width], *in_stores[::store_width]):
             fields += place
         fields += [place[_CHANNEL] for place in in_stores[:store_width]]
-        constants: dict[str, Constant] = {
-            "Source": source.dtype,
-            "Result": target.dtype,
-            "WIDE": wide,
-            "THREADS": THREADS,
-            "REPEATS": repeats,
-            "RANK": len(self.nest),
-            "BOUNDS": len(self.ranges) - _BOUND,
-            "SKIP_BOUNDS": self.skips,
-            "ELEMENTS": elements,
-            "LOAD_WIDTH": load_width,
-            "STORE_WIDTH": store_width,
-            "BIT_WEIGHTS": tuple(2 ** loads.index(bit) for bit in stores) or (0,),
-        }
-        return Route(constants, (-(-blocks // (THREADS * repeats)),), packed(fields, wide))
+        return Route(
+            (source.dtype, target.dtype),
+            wide,
+            -(-blocks // (THREADS * repeats)),
+            fields,
+            rank=len(self.nest),
+            load_width=load_width,
+            store_width=store_width,
+            elements=elements,
+            repeats=repeats,
+            bounds=len(self.ranges) - _BOUND,
+            skip_bounds=self.skips,
+            bit_weights=[2 ** loads.index(bit) for bit in stores],
+        )
 
     def _vector_bytes(self, side: int) -> int:
         return self.views[side].item_bytes << len(self.vectors[side])

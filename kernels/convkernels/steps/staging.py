@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from convkernels.form import Form, Role, Views
 from convkernels.program import Program
-from convkernels.steps.copy import copy
+from convkernels.steps.copy import Copy, copy_all
 from convkernels.steps.move import Bound
 from convkernels.view import View
 
@@ -39,13 +39,11 @@ def staged(
         inner_views[role] = program.scratch_like(packed) if role in pairings else views[role]
         if role in pairings:
             pairs[role] = pairings[role](views[role], inner_views[role])
-    for role, pair in pairs.items():
-        if role in inner_form.inputs:
-            copy(program, pair.outer, pair.inner, zero=pair.in_outer)
+    inputs = [pair for role, pair in pairs.items() if role in inner_form.inputs]
+    outputs = [pair for role, pair in pairs.items() if role in inner_form.outputs]
+    copy_all(program, [Copy(pair.outer, pair.inner, zero=pair.in_outer) for pair in inputs])
     inner(inner_form, inner_views)
-    for role, pair in pairs.items():
-        if role in inner_form.outputs:
-            copy(program, pair.inner, pair.outer, skip=pair.in_outer)
+    copy_all(program, [Copy(pair.inner, pair.outer, skip=pair.in_outer) for pair in outputs])
 
 
 def without_bias_gradient(form: Form) -> Form:

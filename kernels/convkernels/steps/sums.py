@@ -8,7 +8,14 @@ from convkernels.arrays import Array, rounded
 from convkernels.form import Form, Views
 from convkernels.program import Constant, Kernel, Program
 from convkernels.steps.copy import copy
-from convkernels.steps.walk import Loop, loops, needs_wide_index, packed, turns, walk_fields
+from convkernels.steps.walk import (
+    loops,
+    needs_wide_index,
+    packed,
+    turns,
+    vector_width,
+    walk_fields,
+)
 from convkernels.view import View
 
 _THREADS, _MAX_THREADS = 256, 1024
@@ -63,7 +70,7 @@ def _launch(program: Program, source: View, target: View) -> None:
     summed = loops(source.shape[:leading], source.strides[:leading], (0,) * leading)
     along_kept = turns(summed) == 1 or 0 < abs(kept[0].steps[0]) < abs(summed[0].steps[0])
     fast, slow = (kept, summed) if along_kept else (summed, kept)
-    element_step, width = kept[0].steps[1], _vector_width(source, fast[0], [*fast[1:], *slow])
+    element_step, width = kept[0].steps[1], vector_width(source, fast[0], [*fast[1:], *slow])
     fast[0] = fast[0].split(width)[1]
     across, lanes = _block(turns(kept), turns(summed), shares, along_kept, program.target.sm_count)
     wide = needs_wide_index(kept, summed)
@@ -77,7 +84,7 @@ def _launch(program: Program, source: View, target: View) -> None:
         "KEPT_RANK": len(kept),
         "SUMMED_RANK": len(summed),
     }
-    fields = [*walk_fields(kept, wide), *walk_fields(summed, wide), element_step, target.strides[0]]
+    fields = [*walk_fields(kept), *walk_fields(summed), element_step, target.strides[0]]
     program.launch(
         Kernel(Path(__file__).with_name("sums.cu"), "sums", constants),
         [-(-turns(kept) // across), shares],
@@ -86,13 +93,6 @@ def _launch(program: Program, source: View, target: View) -> None:
         target,
         packed(fields, wide),
     )
-
-
-def _vector_width(source: View, along: Loop, others: list[Loop]) -> int:
-    width = min(16, source.alignment) // source.item_bytes if along.steps[0] == 1 else 1
-    while along.size % width or any(loop.steps[0] % width for loop in others):
-        width //= 2
-    return width
 
 
 def _block(kept: int, terms: int, shares: int, along_kept: bool, sm_count: int) -> tuple[int, int]:

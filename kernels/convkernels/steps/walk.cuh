@@ -14,11 +14,12 @@ template <int RANK, int TRACKS> struct Walk {
     for (int a = 0; a < RANK; ++a) {
       Index rest = 0;
       if (a < RANK - 1) {
-        if constexpr (sizeof(Index) == 8) rest = index / axes[a].size;
+        if (sizeof(Index) == 8 && !axes[a].multiplier) rest = index / axes[a].size;
         else rest = uint64(uint32(index)) * uint32(axes[a].multiplier) >> axes[a].shift;
       }
 #pragma unroll
-      for (int t = 0; t < TRACKS; ++t) place.on[t] += (index - rest * axes[a].size) * axes[a].step[t];
+      for (int t = 0; t < TRACKS; ++t)
+        place.on[t] += (index - rest * axes[a].size) * axes[a].step[t];
       index = rest;
     }
     return place;

@@ -5,6 +5,11 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple, Self
 
+from convkernels.view import ALIGNMENT, View
+
+# Leaves room for the threads that run past the end.
+NARROW_LIMIT = 2**31 - 2**24
+
 
 class Loop(NamedTuple):
     """One axis, and how far a step along it moves on each track: a tensor's offset, say."""
@@ -38,20 +43,28 @@ def reach(nest: Iterable[Loop], track: int) -> int:
     return sum((loop.size - 1) * abs(loop.steps[track]) for loop in nest)
 
 
+def vector_width(source: View, along: Loop, others: Sequence[Loop]) -> int:
+    """How many turns of a loop one load can take. The source is the first track."""
+    width = min(ALIGNMENT, source.alignment) // source.item_bytes if along.steps[0] == 1 else 1
+    while along.size % width or any(loop.steps[0] % width for loop in others):
+        width //= 2
+    return width
+
+
 def needs_wide_index(*nests: Sequence[Loop], beyond: int = 0) -> bool:
-    """Whether 32 bits are too few, leaving room for the threads that run past the end."""
+    """Whether 32 bits are too few."""
     every = [loop for nest in nests for loop in nest]
     tracks = range(min(len(loop.steps) for loop in every))
     most = max(*map(turns, nests), *(reach(every, track) for track in tracks))
-    return most + beyond >= 2**31 - 2**24
+    return most + beyond >= NARROW_LIMIT
 
 
-def walk_fields(nest: Sequence[Loop], wide: bool) -> list[int]:
+def walk_fields(nest: Sequence[Loop]) -> list[int]:
     """The fields of a Walk. A multiplication and a shift divide exactly below 2^31."""
-    fields = [turns(nest)]
+    fields, long = [turns(nest)], turns(nest) >= NARROW_LIMIT
     for size, steps in nest:
         shift = 31 + (size - 1).bit_length()
-        fields += [size, 0 if wide else -(-(1 << shift) // size), shift, *steps]
+        fields += [size, 0 if long else -(-(1 << shift) // size), shift, *steps]
     return fields
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from convkernels.algorithms.direct.geometry import (
     axis_fields,
     counter,
+    has_packs,
     needs_64_bits,
     runs_along_channels,
     stride_fields,
@@ -46,7 +47,7 @@ def launch_data(program: Program, form: Form, views: Views) -> None:
     y_steps = [4 * y_step, y_step]
     row_axis = 0 if rows.track == _SAMPLE else 2 + rows.track
     fields = [
-        *walk_fields(nest, wide),
+        *walk_fields(nest),
         *axis_fields(form),
         *(field for axis in form.axes for field in _phase(axis)),
         *(field for view in (source, weights, result) for field in stride_fields(view)),
@@ -63,8 +64,8 @@ def launch_data(program: Program, form: Form, views: Views) -> None:
         "ROWS": _ROWS,
         "COLUMNS": columns,
         "PACK": pack,
-        "SOURCE_PACKED": pack == 4 and _has_packed_fours(source),
-        "FILTER_PACKED": pack == 4 and not backward and _has_packed_fours(weights),
+        "SOURCE_PACKED": has_packs(source, summed, 4),
+        "FILTER_PACKED": not backward and has_packs(weights, summed, 4),
         "LONG_SUM": form.dtype != "int8" and form.terms > _LONG_SUM_TERMS,
     }
     program.launch(
@@ -116,10 +117,3 @@ def _phase(axis: Axis) -> tuple[int, int, int, int]:
     divisor = gcd(axis.stride, axis.dilation)
     period, back = axis.stride // divisor, axis.dilation // divisor
     return divisor, period, back, pow(back, -1, period)
-
-
-def _has_packed_fours(view: View) -> bool:
-    """Whether every four channels can be loaded in one access."""
-    outer, four, one, *along = stride_fields(view)
-    aligned = all(step % 4 == 0 for step in (outer, four, *along))
-    return one == 1 and aligned and view.alignment >= 4 * view.item_bytes

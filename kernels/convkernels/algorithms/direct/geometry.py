@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from convkernels.form import Form, Views
-from convkernels.steps.walk import Loop
-from convkernels.view import View
+from convkernels.steps.walk import NARROW_LIMIT, Loop
+from convkernels.view import ALIGNMENT, View
 
 # Rows of a tile and finished loops stand up to this many strides or dilations outside a tensor.
 _OVERSHOOT = 8
@@ -33,6 +33,13 @@ def runs_along_channels(view: View) -> bool:
     return view.shape[1] > 1 and all(abs(view.strides[1]) < step for step in steps)
 
 
+def has_packs(view: View, per_group: int, size: int) -> bool:
+    """Whether a group's channels can be loaded `size` at a time."""
+    outer, four, one, *along = stride_fields(view)
+    aligned = all(step % size == 0 for step in (per_group, outer, four * size // 4, *along))
+    return one == 1 and aligned and view.alignment >= min(size * view.item_bytes, ALIGNMENT)
+
+
 def needs_64_bits(form: Form, views: Views, counts: Sequence[int]) -> bool:
     """Whether an offset, a coordinate or one of the counts can come near 2^31."""
     beyond = [_OVERSHOOT * max(axis.stride, axis.dilation) for axis in form.axes]
@@ -44,4 +51,4 @@ def needs_64_bits(form: Form, views: Views, counts: Sequence[int]) -> bool:
         axis.x + axis.y * axis.stride + axis.span + abs(axis.pad) + n
         for axis, n in zip(form.axes, beyond, strict=True)
     ]
-    return max(*offsets, *coordinates, *counts) >= 2**31 - 2**24
+    return max(*offsets, *coordinates, *counts) >= NARROW_LIMIT

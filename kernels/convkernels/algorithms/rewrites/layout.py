@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from convkernels.algorithms.contract import Inner, Offer
+from convkernels.algorithms.contract import Family, Inner, Offer
 from convkernels.algorithms.products.windows import overlaps
 from convkernels.algorithms.rewrites.partners import (
     LIBRARY,
@@ -14,7 +14,7 @@ from convkernels.algorithms.rewrites.partners import (
 )
 from convkernels.form import Form, Views
 from convkernels.program import Program
-from convkernels.steps.copy import copy
+from convkernels.steps.copy import Copy, copy, copy_all
 from convkernels.steps.finish import finish, sum_dtype
 from convkernels.steps.staging import without_bias_gradient
 from convkernels.steps.sums import bias_gradient
@@ -22,6 +22,9 @@ from convkernels.target import Target
 from convkernels.variant import Variant
 from convkernels.view import View
 from convkernels.vocabulary import FLOATS, Layout
+
+# From here on, bands gain more from channels-first than two transpositions cost.
+_FEWEST_BANDED_TAPS = 200
 
 
 class _LayoutChange(Partnered):
@@ -36,8 +39,9 @@ class _LayoutChange(Partnered):
     def lower(
         self, program: Program, form: Form, views: Views, variant: Variant, inner: Inner
     ) -> None:
+        bias_gradient(program, form, views)  # First, so that the copy finds its operand in L2.
         inner_form = self.inner_form(form, variant)
-        inner_views = inner_form.views()
+        inner_views, copies = inner_form.views(), []
         for role, packed in inner_views.items():
             # A pointwise filter, say, is the same in both layouts.
             given = views[role]
@@ -47,7 +51,8 @@ class _LayoutChange(Partnered):
                 continue
             inner_views[role] = program.scratch_like(packed)
             if role in inner_form.inputs:
-                copy(program, given, _shaped_like(given, inner_views[role]))
+                copies.append(Copy(given, _shaped_like(given, inner_views[role])))
+        copy_all(program, copies)
         inner(inner_form, inner_views)
         result = views[form.result]
         sums = _shaped_like(result, inner_views[form.result])
@@ -57,7 +62,6 @@ class _LayoutChange(Partnered):
             finish(program, form, sums, views)
         elif sums != result:
             copy(program, sums, result)
-        bias_gradient(program, form, views)
 
 
 class ChannelsLast(_LayoutChange):
@@ -76,15 +80,19 @@ class ChannelsLast(_LayoutChange):
 
 class ChannelsFirst(_LayoutChange):
     name = "channels_first"
-    summary = "Transposes the tensors to channels-first, as cuDNN's float32 kernels read them."
-    dtypes = ("float32",)
+    summary = "Transposes the tensors to channels-first, for float32 or large depthwise windows."
     layouts = ("channels_last",)
     inner_layout = "channels_first"
 
+    def wraps(self, form: Form, family: Family) -> bool:
+        return family.name in (LIBRARY if form.dtype == "float32" else ("depthwise_banded",))
+
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
-        """Not promising: cuDNN makes the same transpositions by itself."""
-        if form.taps > 1:
+        """Not promising in float32, where cuDNN makes the same transpositions by itself."""
+        if form.dtype == "float32" and form.taps > 1:
             yield Offer(Variant.of(self.name), promising=False)
+        elif form.taps >= _FEWEST_BANDED_TAPS:
+            yield Offer(Variant.of(self.name))
 
 
 class FromNchw4(_LayoutChange):

@@ -15,7 +15,7 @@ OUR_TENSOR_KERNELS = ("implicit_gemm", "implicit_gemm_filter")
 class Partnered(Rewrite):
     partners: ClassVar[Collection[str]] = LIBRARY
 
-    def wraps(self, family: Family) -> bool:
+    def wraps(self, form: Form, family: Family) -> bool:
         return family.name in self.partners
 
 

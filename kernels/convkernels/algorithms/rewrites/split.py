@@ -7,7 +7,7 @@ from math import prod
 from typing import ClassVar
 
 from convkernels.algorithms.contract import Inner, Offer
-from convkernels.algorithms.rewrites.partners import LIBRARY, OUR_TENSOR_KERNELS, Partnered
+from convkernels.algorithms.rewrites.partners import LIBRARY, Partnered
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form, Operand, Views
 from convkernels.program import Program
@@ -35,7 +35,8 @@ class Split(Partnered):
     }
     """A piece has at most `samples` samples, and one of `slabs` shares of the spatial axis. The
     pieces' filter gradients are summed in float32, if `rounded` after rounding each."""
-    partners = (*LIBRARY, "channels_last", "unfused", *OUR_TENSOR_KERNELS)
+    # Our own kernels take any size, and gain nothing from pieces.
+    partners = (*LIBRARY, "channels_last", "unfused")
 
     def offers(self, form: Form, target: Target) -> Iterator[Offer]:
         sample = max(prod(form.shape(role)[1:]) for role in ("x", "y"))
@@ -83,14 +84,17 @@ class Split(Partnered):
                     parts[role] = (
                         views[role].narrow(0, first, piece.batch).narrow(axis, start, size)
                     )
-            with program.scope():
-                _run_piece(program, piece, parts, inner)
+            if variant.inner and variant.inner.name == "channels_last":
+                inner(piece, parts)  # It makes copies of its own.
+            else:
+                with program.scope():
+                    _run_packed(program, piece, parts, inner)
         if form.result == "w":
             sum_partials(program, partials, views["w"])
             bias_gradient(program, form, views)
 
 
-def _run_piece(program: Program, piece: Form, parts: Views, inner: Inner) -> None:
+def _run_packed(program: Program, piece: Form, parts: Views, inner: Inner) -> None:
     """A slab of a channels-first tensor is as far-flung as the whole, so it is copied."""
     pairings: Pairings = {}
     for operand in ("x", "y"):
