@@ -155,15 +155,10 @@ def fresh_process(name: str, small: bool) -> "subprocess.Popen[str]":
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def first_step(processes: list["subprocess.Popen[str]"], plans: Path) -> Figures:
-    """From a model on the GPU to the end of its first step, one process after the other."""
-    theirs, ours = (
-        json.loads(process.communicate(f"{line}\n")[0])
-        for process, line in zip(processes, ("", plans), strict=True)
-    )
-    seconds = ours.pop("seconds")
-    times = {"pytorch_s": theirs["seconds"], "convtune_s": seconds}
-    return times | {"share": seconds / theirs["seconds"]} | ours
+def first_step(process: "subprocess.Popen[str]", plans: Path | str = "") -> Figures:
+    """From a model on the GPU to the end of its first step."""
+    figures: Figures = json.loads(process.communicate(f"{plans}\n")[0])
+    return figures
 
 
 def time_first_step(job: Task, plans: str) -> Figures:
@@ -195,17 +190,23 @@ def measure(
         ours = Task(deepcopy(original.model), original.input, original.labels)
         report = accelerated(ours, plans, server, mode)
         (options.plans / f"{name}-{mode}.txt").write_text(f"{report}\n")
+        report.save(options.plans / f"{name}-{mode}.json")
         return original._replace(model=deepcopy(original.model)), ours, report
 
     original, plans = task(name, PLACE, options.small), options.plans / f"{name}.json"
     start = perf_counter()
     eager = pair("eager")
-    keep("setup", {"ops": len(eager[2].lines), "seconds": perf_counter() - start})
-    if fresh:
-        keep("first step", first_step(fresh, plans))
+    host = {key: json.loads(plans.read_text()).get(key) for key in ("overhead_us", "slack_us")}
+    keep("setup", {"ops": len(eager[2].lines), "seconds": perf_counter() - start} | host)
     for mode in options.modes:
         keep(mode, speed(*(eager if mode == "eager" else pair(mode)), mode, options))
         torch.compiler.reset()
+    if fresh:
+        theirs_s = first_step(fresh[0])["seconds"]
+        for mode, process in zip(options.modes, fresh[1:], strict=True):
+            ours = first_step(process, options.plans / f"{name}-{mode}.json")
+            share = {"pytorch_s": theirs_s, "share": ours["seconds"] / theirs_s}
+            keep(f"first step on the plans for {mode}", ours | share)
     if "accuracy" in options.checks:  # The graph mode replaces the most.
         keep("error over PyTorch's", accuracy(*pair("always" if options.small else "graph")[:2]))
 
@@ -242,7 +243,8 @@ def main() -> None:
         for name in fresh if "first-step" in options.checks else ():
             if name == FIRST_STEP_MODEL or options.small:
                 fresh[name] = [
-                    stack.enter_context(fresh_process(name, options.small)) for _ in range(2)
+                    stack.enter_context(fresh_process(name, options.small))
+                    for _ in range(1 + len(options.modes))
                 ]
         meanwhile = partial(import_models, options.models)
         server = options.server or stack.enter_context(own_server(options.database, meanwhile))

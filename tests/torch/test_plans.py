@@ -1,6 +1,8 @@
 """Which plans a job takes, and the file that keeps them."""
 
 import json
+from copy import deepcopy
+from itertools import cycle
 
 import pytest
 import torch
@@ -11,8 +13,9 @@ from convkernels.result import Description
 from convkernels.variant import Variant
 from convtune import Client, InvalidProblem, runtime
 from convtune.torch import accelerate
-from convtune.torch.decision import decide
-from convtune.torch.plans import Entry
+from convtune.torch.decision import Candidate, decide, host_price
+from convtune.torch.plans import Entry, Plans
+from convtune.torch.slack import measure_slack_us
 from tests.servers import free_port, serve
 from tests.torch.models import assert_same, image, network, single, step, twins
 
@@ -50,14 +53,69 @@ def entry(time_us, pytorch_us, **others):
         (entry(80, 100), entry(120, 100), "always", [True, True]),
         (entry(10, 100), entry(80, 100, host_added_us=25), "eager", [True, False]),
         (entry(10, 100), entry(80, 100, host_added_us=25), "graph", [True, True]),
-        (entry(80, 100, host_added_us=-15), entry(3, 1.5), "eager", [True, False]),
+        (entry(80, 100, host_added_us=-30), entry(3, 1.5), "eager", [True, False]),
         (entry(50, 100, pytorch_without_bias_us=45), entry(10, 100), "compile", [False, True]),
         (entry(50, 100), Entry(reason="not tuned"), "always", [True, False]),
     ],
 )
 def test_a_layer_is_replaced_where_the_gain_outweighs_the_host(forward, gradient, mode, replaced):
-    verdicts = decide({"forward": forward, "backward_filter": gradient}, mode, overhead_us=30)
+    layer = Candidate({"forward": forward, "backward_filter": gradient})
+    verdicts = decide(layer, Plans(device="cpu", mode=mode, overhead_us=30, entries={}))
     assert [verdict.reason is None for verdict in verdicts.values()] == replaced
+
+
+@pytest.mark.parametrize(
+    ("mode", "slack_us", "replaced"),
+    [
+        ("eager", None, [150, 400, 5000, 20]),
+        ("eager", 2200, [150, 400, 5000, 20]),
+        ("eager", 2000, [400, 5000, 20]),
+        ("eager", 1000, [5000, 20]),
+        ("eager", 0, [5000, 20]),
+        ("graph", 0, [150, 400, 5000, 20]),
+    ],
+)
+def test_an_eager_step_spends_only_the_host_time_that_it_can_spare(mode, slack_us, replaced):
+    plans = Plans(device="cpu", mode=mode, overhead_us=100, slack_us=slack_us, entries={})
+    layers = {
+        gain: Candidate({"forward": entry(10, 10 + gain, host_added_us=added)}, calls=count)
+        for gain, added, count in [(150, 0, 10), (400, 0, 10), (5000, 0, 1), (20, -300, 50)]
+    }
+    price = host_price(layers.values(), plans)
+    reasons = {
+        gain: decide(layer, plans, price)["forward"].reason for gain, layer in layers.items()
+    }
+    assert [gain for gain, reason in reasons.items() if reason is None] == replaced
+    assert all("cannot spare" in reason for reason in reasons.values() if reason)
+
+
+@pytest.mark.parametrize(("behind_s", "slack_us"), [(0.001, 0), (0.005, 9000)])
+def test_slack_is_how_far_the_device_lags_behind_the_host(place, monkeypatch, behind_s, slack_us):
+    clock = cycle([0, 0.008, 0.008 + behind_s])
+    monkeypatch.setattr("convtune.torch.slack.perf_counter", lambda: next(clock))
+    model, example = network().to(place), image(place)
+    before = deepcopy(model.state_dict())
+    assert measure_slack_us(model, example, example.device, trains=True) == slack_us
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_step_without_slack_is_left_alone_until_a_shape_is_unseen(cpu_server, tmp_path):
+    def build():
+        return torch.nn.Sequential(*single(), torch.nn.Conv2d(8, 8, 1, bias=False))
+
+    def bound_by_the_host(content):
+        content.update(mode="eager", overhead_us=100, slack_us=0)
+        for each in content["entries"].values():
+            each.update(time_us=10, pytorch_us=100, host_added_us=0)
+
+    twins(build, cpu_server.url, plans=(path := tmp_path / "plans.json"))
+    edit(path, bound_by_the_host)
+    model, plain, example, report = twins(build, None, plans=path, mode=None)
+    assert all("cannot spare" in line.reason for line in report.lines)
+    assert_same(step(model, example), step(plain, example), 0)
+    assert vars(model[1]).keys() == vars(plain[1]).keys()
+    model(example[:1])
+    assert report.fallbacks == {"unseen shape": 2}
 
 
 def test_the_job_times_each_plan_and_keeps_pytorch_where_it_is_faster(cpu_server, monkeypatch):

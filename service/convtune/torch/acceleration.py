@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import chain
+from math import inf
 from pathlib import Path
 from typing import get_args
 
@@ -21,7 +22,7 @@ from convtune.schemas.requests import Wishes
 from convtune.terminal import note
 from convtune.torch import calls, intercept, ops
 from convtune.torch.backlog import Backlog
-from convtune.torch.decision import Verdict
+from convtune.torch.decision import PRICES, Verdict
 from convtune.torch.layer import Counts
 from convtune.torch.planner import Planner
 from convtune.torch.plans import Entry, Mode, Plans
@@ -29,10 +30,13 @@ from convtune.torch.ranks import Ranks
 from convtune.torch.report import Line, Report
 from convtune.torch.router import Router
 from convtune.torch.service import BACKGROUND_PRIORITY, Service
+from convtune.torch.slack import measure_slack_us
 from convtune.torch.trace import Trace, trace, unwrapped
 
 # What a function mode adds to each of PyTorch's functions that runs under it.
 MODE_TAX_US = 4.0
+# With this much slack for each call, the microseconds of watching it for unseen shapes are free.
+AMPLE_US = 100.0
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +88,7 @@ def accelerate(
     saved = ranks.from_first(lambda: _read(path))
     book = saved or planner.empty()
     book.mode = mode or book.mode
-    early = Router(place, planner.layers(book, {}, Counts())[0], Counts(), book.entries)
+    early = Router(place, planner.layers(book, {}, PRICES[0], Counts())[0], Counts(), book.entries)
     found = trace(model, example_input, place, early)
     shares = ranks.gather((_wanted(found), _route_costs(model, found)))
     service = None
@@ -92,14 +96,23 @@ def accelerate(
         client = server if isinstance(server, Client) else Client(server)
         service = Service(client, planner.target, limit, planner.deterministic)
 
-    def settle() -> tuple[Plans, dict[str, float]]:
+    slack_us = None
+    # All ranks run the passes, since a model may hold collectives.
+    is_new = bool(service) and place.type == "cuda" and planner.times_the_host(book)
+    if ranks.from_first(lambda: is_new):
+        trains = any(len(site.ops) > 1 for site in found.sites)
+        slack_us = measure_slack_us(model, example_input, place, trains)
+
+    def settle() -> tuple[Plans, dict[str, float], float]:
         wanted: Counter[str] = sum((own for own, _ in shares), Counter())
         complete = planner.complete(book, wanted, service, budget_s)
+        complete.slack_us = complete.slack_us if slack_us is None else slack_us
         if path and service:
             _write(path, complete, {})
-        return complete, {key: us for _, own in reversed(shares) for key, us in own.items()}
+        route_us = {key: us for _, own in reversed(shares) for key, us in own.items()}
+        return complete, route_us, planner.price(complete, route_us, shares[0][0])
 
-    book, route_us = ranks.from_first(settle)
+    book, route_us, price = ranks.from_first(settle)
 
     def pass_on(unseen: list[Problem]) -> None:
         if service and ranks.is_first:
@@ -108,9 +121,11 @@ def accelerate(
             service.submit(unseen, BACKGROUND_PRIORITY)
 
     counts, backlog = Counts(), Backlog(pass_on, len(book.entries))
-    layers, verdicts = planner.layers(book, route_us, counts)
+    layers, verdicts = planner.layers(book, route_us, price, counts)
     strided = [site.problem.key for site in found.sites if site.problem and site.strided]
-    _patch(model, found, Router(place, layers, counts, book.entries, strided, backlog.add))
+    router = Router(place, layers, counts, book.entries, strided, backlog.add)
+    spare_us = book.slack_us if book.mode == "eager" and book.slack_us is not None else inf
+    _patch(model, found, router, price > PRICES[0] or spare_us < AMPLE_US * found.sites.total())
     report = Report(
         tuple(_lines(found, book, verdicts)),
         planner.target.id,
@@ -170,16 +185,24 @@ def _route_costs(model: nn.Module, found: Trace) -> dict[str, float]:
     return costs
 
 
-def _patch(model: nn.Module, found: Trace, router: Router) -> None:
+def _patch(model: nn.Module, found: Trace, router: Router, thrifty: bool) -> None:
+    """If `thrifty`, the layers that PyTorch keeps, the first aside, are not even watched until
+    some layer meets an unseen shape."""
     name = ops.register(router)
     problems: dict[str, list[Problem]] = defaultdict(list)
     for site in found.sites:
         problems[site.module] += [site.problem] if site.problem else []
+    first = next((path for path in problems if intercept.is_stock(model.get_submodule(path))), None)
     for module_name, module in model.named_modules():
         own = problems.get(module_name, [])
         replaced = {problem.input for problem in own if problem.key in router.layers}
         if intercept.is_stock(module):
-            intercept.patch_stock(module, router, name, {p.input for p in own} - replaced)
+            kept = {problem.input for problem in own} - replaced
+            patch = partial(intercept.patch_stock, module, router, name, kept)
+            if thrifty and kept and not replaced and module_name != first:
+                router.dormant.append(patch)
+            else:
+                patch()
         elif replaced:
             intercept.patch_caller(module, router, name)
 

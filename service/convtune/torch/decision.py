@@ -1,15 +1,20 @@
 """Which of a layer's ops to replace. A pure function of the plans, so all ranks agree."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from convkernels.vocabulary import Op
-from convtune.torch.plans import Entry, Mode
+from convtune.torch.plans import Entry, Mode, Plans
 
 # A smaller gain is within the noise of one short race.
 MIN_GAIN, MIN_GAIN_US = 0.03, 1.0
 # Stands in for the measured overhead where a job must not depend on its own timings.
 ASSUMED_OVERHEAD_US = 100.0
+# Of the host time that a race shows a plan to save, a step was measured to see about this share.
+CREDIT = 0.5
+# The GPU time that a layer must save for each microsecond of the host's, as slack gets scarcer.
+# There is a last one because a model that waits for the GPU midway seems to have no slack at all.
+PRICES = (1, 1.5, 2, 3, 5, 7, 10)
 
 
 class Verdict(NamedTuple):
@@ -18,26 +23,52 @@ class Verdict(NamedTuple):
     gain_us: float | None = None
 
 
-def decide(
-    entries: Mapping[Op, Entry], mode: Mode, overhead_us: float | None, route_us: float = 0
-) -> dict[Op, Verdict]:
-    """`route_us` is what reaching the call costs the host, beyond `overhead_us`."""
-    verdicts = {op: _decide_op(entry, mode) for op, entry in entries.items()}
+class Candidate(NamedTuple):
+    """A layer's ops, and how a step calls it."""
+
+    entries: Mapping[Op, Entry]
+    route_us: float = 0
+    """What reaching the call costs the host in an eager step, beyond the plans' overhead."""
+    calls: int = 1
+
+
+def host_price(layers: Collection[Candidate], plans: Plans) -> float:
+    """The lowest price at which the layers of a step add no more host time than it can spare."""
+    if plans.mode != "eager" or plans.slack_us is None:
+        return PRICES[0]
+
+    def spent_us(layer: Candidate, price: float) -> float:
+        ops = [op for op, verdict in decide(layer, plans, price).items() if not verdict.reason]
+        return layer.calls * max(_added_us(layer, ops, plans), 0) if ops else 0
+
+    slack_us = plans.slack_us
+    affordable = (p for p in PRICES if sum(spent_us(layer, p) for layer in layers) < slack_us)
+    return next(affordable, PRICES[-1])
+
+
+def decide(layer: Candidate, plans: Plans, price: float = PRICES[0]) -> dict[Op, Verdict]:
+    entries = layer.entries
+    verdicts = {op: _decide_op(entry, plans.mode, price) for op, entry in entries.items()}
     if any(verdict.reason is None for verdict in verdicts.values()):
         # A layer that leaves PyTorch altogether spares each start of the job cuDNN's search.
         ties = [op for op, verdict in verdicts.items() if _is_tie(entries[op], verdict)]
         verdicts |= {op: verdicts[op]._replace(reason=None) for op in ties}
     gains = {op: verdict.gain_us for op, verdict in verdicts.items() if not verdict.reason}
-    if mode in ("graph", "always") or None in gains.values():
+    if plans.mode in ("graph", "always") or None in gains.values():
         return verdicts
-    saved_us = sum(gain or 0 for gain in gains.values())
-    added_us = sum(entries[op].host_added_us for op in gains)
-    added_us += ASSUMED_OVERHEAD_US if overhead_us is None else overhead_us
-    added_us += route_us if mode == "eager" else 0
-    if saved_us > added_us:
+    saved_us, added_us = sum(gain or 0 for gain in gains.values()), _added_us(layer, gains, plans)
+    if saved_us > price * added_us:
         return verdicts
     reason = f"the layer would save {saved_us:.0f} us and add {added_us:.0f} us of host time"
+    reason += ", which the step cannot spare" if saved_us > added_us else ""
     return verdicts | {op: Verdict(reason, gain) for op, gain in gains.items()}
+
+
+def _added_us(layer: Candidate, ops: Iterable[Op], plans: Plans) -> float:
+    each = (layer.entries[op].host_added_us for op in ops)
+    added_us = sum(us if us > 0 else CREDIT * us for us in each)
+    added_us += ASSUMED_OVERHEAD_US if plans.overhead_us is None else plans.overhead_us
+    return added_us + (layer.route_us if plans.mode == "eager" else 0)
 
 
 def _is_tie(entry: Entry, verdict: Verdict) -> bool:
@@ -46,7 +77,7 @@ def _is_tie(entry: Entry, verdict: Verdict) -> bool:
     )
 
 
-def _decide_op(entry: Entry, mode: Mode) -> Verdict:
+def _decide_op(entry: Entry, mode: Mode, price: float) -> Verdict:
     if entry.answer is None:
         return Verdict(entry.reason or "has no answer")
     theirs = entry.pytorch_us
@@ -57,6 +88,6 @@ def _decide_op(entry: Entry, mode: Mode) -> Verdict:
     gain_us = theirs - entry.time_us
     if mode != "always" and gain_us <= max(MIN_GAIN * theirs, MIN_GAIN_US):
         return Verdict("no faster than PyTorch", gain_us)
-    if mode in ("eager", "compile") and gain_us <= entry.host_added_us:
+    if mode in ("eager", "compile") and gain_us <= price * entry.host_added_us:
         return Verdict(f"adds {entry.host_added_us:.0f} us of host time", gain_us)
     return Verdict(None, gain_us)

@@ -15,7 +15,7 @@ from convkernels.vocabulary import Op
 from convtune import runtime
 from convtune.torch import calls
 from convtune.torch.audition import audition, measure_overhead_us
-from convtune.torch.decision import Verdict, decide
+from convtune.torch.decision import Candidate, Verdict, decide, host_price
 from convtune.torch.layer import Counts, Layer
 from convtune.torch.plans import Entry, Plans
 from convtune.torch.replay import Replay
@@ -62,30 +62,34 @@ class Planner:
             # An outage must not erase an answer that another run could still use.
             if entry.answer or entries[problem.key].answer is None:
                 entries[problem.key] = self._auditioned(problem, entry)
-        overhead_us = plans.overhead_us
-        if overhead_us is None and not self.deterministic and not _has_answers(plans):
-            overhead_us = measure_overhead_us()
+        overhead_us = measure_overhead_us() if self.times_the_host(plans) else plans.overhead_us
         return plans.model_copy(update={"entries": entries, "overhead_us": overhead_us})
+
+    def times_the_host(self, plans: Plans) -> bool:
+        """Only a job that starts the plans does, so that later ones decide as it did."""
+        begun = plans.overhead_us is not None or any(e.answer for e in plans.entries.values())
+        return not self.deterministic and not (begun and plans.device == self.target.id)
 
     def empty(self, like: Plans | None = None) -> Plans:
         return Plans(device=self.target.id, mode=like.mode if like else "eager", entries={})
 
+    def price(
+        self, plans: Plans, route_us: Mapping[str, float], wanted: Mapping[str, int]
+    ) -> float:
+        """That of the host's time, in a step that runs each key so many times."""
+        candidates = self._candidates(plans, route_us).items()
+        return host_price([c._replace(calls=wanted.get(p.key, 0)) for p, c in candidates], plans)
+
     def layers(
-        self, plans: Plans, route_us: Mapping[str, float], counts: Counts
+        self, plans: Plans, route_us: Mapping[str, float], price: float, counts: Counts
     ) -> tuple[list[Layer], dict[str, Verdict]]:
         """The layers that have a plan for some op, and the verdict on every entry."""
-        grouped: dict[Problem, dict[Op, Entry]] = defaultdict(dict)
-        for key, entry in plans.entries.items():
-            problem, objection = Problem.from_key(key), self._objection(plans, entry)
-            usable = Entry(reason=objection) if objection else entry
-            grouped[calls.with_op(problem, "forward")][problem.op] = usable
         verdicts, chosen = {}, []
-        for forward, entries in grouped.items():
-            extra_us = route_us.get(forward.key, 0)
-            for op, verdict in decide(entries, plans.mode, plans.overhead_us, extra_us).items():
+        for forward, candidate in self._candidates(plans, route_us).items():
+            for op, verdict in decide(candidate, plans, price).items():
                 problem = calls.with_op(forward, op)
                 verdicts[problem.key] = verdict
-                chosen += [] if verdict.reason else [(problem, entries[op])]
+                chosen += [] if verdict.reason else [(problem, candidate.entries[op])]
         self._compile_ahead(chosen)
         runs: dict[Problem, dict[Op, Replay]] = defaultdict(dict)
         for problem, entry in chosen:
@@ -98,6 +102,14 @@ class Planner:
             for forward, replays in runs.items()
             if replays
         ], verdicts
+
+    def _candidates(self, plans: Plans, route_us: Mapping[str, float]) -> dict[Problem, Candidate]:
+        grouped: dict[Problem, dict[Op, Entry]] = defaultdict(dict)
+        for key, entry in plans.entries.items():
+            problem, objection = Problem.from_key(key), self._objection(plans, entry)
+            usable = Entry(reason=objection) if objection else entry
+            grouped[calls.with_op(problem, "forward")][problem.op] = usable
+        return {p: Candidate(entries, route_us.get(p.key, 0)) for p, entries in grouped.items()}
 
     def _objection(self, plans: Plans, entry: Entry) -> str | None:
         """Why this job may not use an answer that an earlier one was given."""
@@ -147,10 +159,6 @@ class Planner:
 
     def _current(self) -> "torch.cuda.device | nullcontext[None]":
         return torch.cuda.device(self.place) if self.place.type == "cuda" else nullcontext()
-
-
-def _has_answers(plans: Plans) -> bool:
-    return any(entry.answer for entry in plans.entries.values())
 
 
 def _first_line(error: Exception) -> str:

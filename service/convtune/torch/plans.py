@@ -37,4 +37,6 @@ class Plans(BaseModel):
     mode: Mode = "eager"
     overhead_us: Measure | None = None
     """The host's time for taking a layer through Python, forward and backward."""
+    slack_us: Measure | None = None
+    """The host time that an eager step on a GPU has to spare."""
     entries: dict[Key, Entry]

@@ -49,6 +49,8 @@ class Router:
         `on_unseen` returns whether it wants to hear of more."""
         self.place, self.counts, self.on_unseen = place, counts, on_unseen
         self.layers = {layer.problem.key: layer for layer in layers}
+        self.dormant: list[Callable[[], None]] = []
+        """Patches that wait for the first unseen shape."""
         self._kind, self._known, self._strided = place.type, frozenset(known), frozenset(strided)
         self._routes: dict[object, list[Route]] = {}
         self._route_count = 0
@@ -128,6 +130,8 @@ class Router:
         except Unavailable as reason:
             return Route(fallback=str(reason))
         if not self.is_known(problem, calls.needed_ops(input, weight, bias)):
+            while self.dormant:
+                self.dormant.pop()()
             return Route(fallback="unseen shape")
         layer = self.layers.get(problem.key)
         if layer and problem.key not in self._strided and not calls.is_dense(input):

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -99,13 +99,12 @@ def _watching(
         watcher.stack.pop()
 
     hooks = nn.modules.module
-    with ExitStack() as stack:
-        stack.enter_context(hooks.register_module_forward_pre_hook(enter))
-        stack.enter_context(hooks.register_module_forward_hook(leave, always_call=True))
-        if "torch._dynamo" in sys.modules:  # Without it nothing is compiled, and it loads slowly.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        with watcher:
-            yield watcher.trace
+    with (
+        hooks.register_module_forward_pre_hook(enter),
+        hooks.register_module_forward_hook(leave, always_call=True),
+        watcher,
+    ):
+        yield watcher.trace
 
 
 @contextmanager
@@ -115,7 +114,7 @@ def record(path: str | os.PathLike[str], model: nn.Module | None = None) -> Iter
     A layer's `count` is its number of calls, so wrap one step. With `model`, layers get its
     modules' names. Inside the block PyTorch runs every convolution, uncompiled.
     """
-    with _watching(None if model is None else unwrapped(model)) as found:
+    with _uncompiled(), _watching(None if model is None else unwrapped(model)) as found:
         yield
     if not (workload := found.workload(Path(path).stem)).layers:
         raise InvalidProblem(str(path), "no convolution that convtune can take ran in the block")
@@ -131,21 +130,28 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def trace(model: nn.Module, example: object, place: torch.device, router: Router) -> Trace:
-    """One forward pass that leaves buffers, random state and the example as they were.
+    """It takes `router`'s plans, which spares it the search of `cudnn.benchmark` for those."""
+    with rehearsing(model, example, place) as run, _watching(model, place, router) as found:
+        run()
+    return found
 
-    It takes `router`'s plans, which spares it the search of `cudnn.benchmark` for those layers.
-    """
-    example = tree_map_only(Tensor, _copy, example)
+
+@contextmanager
+def rehearsing(
+    model: nn.Module, example: object, place: torch.device
+) -> Iterator[Callable[[], object]]:
+    """An uncompiled forward pass that leaves buffers, random state and the example as they were."""
     gpus = [place] if place.type == "cuda" else []
-    with (
-        _buffers_kept(model),
-        torch.random.fork_rng(gpus),
-        _watching(model, place, router) as found,
-    ):
-        _runner(model, example)()
+    with _buffers_kept(model), torch.random.fork_rng(gpus), _uncompiled():
+        yield _runner(model, tree_map_only(Tensor, _copy, example))
     # Autocast would hand the casts of this pass to the first step, whatever happens in between.
     torch.clear_autocast_cache()
-    return found
+
+
+def _uncompiled() -> AbstractContextManager[object]:
+    """Without Dynamo nothing is compiled, and it loads slowly."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
 
 
 def _runner(model: nn.Module, example: Any) -> Callable[[], object]:
