@@ -44,6 +44,15 @@ PLANAR_CASES = {
     f"planar_gemm[columns={columns},rows={rows}]": {"layout": "channels_first", "groups": 1}
     for rows, columns in ((128, 256), (128, 128), (192, 192), (256, 128))
 }
+SEQUENCE_CASES = {
+    f"sequence_gemm[columns={columns},taps={taps}]": {
+        "layout": "channels_first",
+        "groups": 1,
+        "rank": 1,
+        "dtype": dtype,
+    }
+    for columns, taps, dtype in ((256, 1, "bfloat16"), (64, 3, "float16"), (48, 2, "bfloat16"))
+}
 
 
 def applicable(device, variant, fixed, seed, count):

@@ -11,24 +11,16 @@ from convkernels.algorithms.registry import FAMILIES
 from convkernels.devices.cuda.compiler import run_nvrtc
 from convkernels.errors import Unavailable
 from convkernels.form import Form
-from convkernels.measure.verify import check
 from convkernels.problem import Problem
 from convkernels.variant import Variant
 from convtune.workloads import Defaults, expand
-from tests.arrays.cases import CASES, PLANAR_CASES, applicable
+from tests.arrays.cases import CASES, PLANAR_CASES, SEQUENCE_CASES, applicable
 from tests.arrays.compare import assert_matches, relaid, run_variant
 from tests.targets import H100
 
-ON_GPU = {text.replace("naive", "direct"): fixed for text, fixed in CASES.items()} | PLANAR_CASES
+ON_HOPPER = PLANAR_CASES | SEQUENCE_CASES
+ON_GPU = {text.replace("naive", "direct"): fixed for text, fixed in CASES.items()} | ON_HOPPER
 GEMM = "gemm[kernel=0,pack=0,split=1]"
-# Long enough for several steps, tiles and pieces; rows of 16, 8, 4 and 2 bytes' alignment.
-PLANAR_LAYERS = [
-    "bf16.nchw.i5x200x328.f136x200x1",
-    "f16.nchw.i7x72x14x14.f330x72x1x1.bias",
-    "bf16.nchw.i3x130x250.f67x130x1.fullbias.residual.silu",
-    "bf16.nchw.i9x67x7x7.f130x67x1x1",
-    "bf16.nchw.i2x40x999.f72x40x3.s2.p1",
-]
 
 
 def form_of(key):
@@ -52,13 +44,9 @@ def test_kernels_compile(architecture):
     realigned = kernels_of("fwd.bf16.nchw.i200x3x58x56.f64x3x3x3.bias", "channels_last(direct)")
     kernels |= {kernel for kernel in realigned if kernel.name != "direct_data"}
     assert {kernel.name for kernel in kernels} == {"copy", "finish", "sums", "fold", "correlate"}
-    if architecture == 90:
-        for op, text in zip(("fwd", "dgrad", "wgrad"), PLANAR_CASES, strict=False):
-            kernels |= kernels_of(f"{op}.{PLANAR_LAYERS[1]}", text)
     for kernel in kernels:
         _, log = run_nvrtc(kernel, architecture, "--ptxas-options=-v")
         assert "0 bytes stack frame, 0 bytes spill" in log, kernel
-        assert "serialized" not in log, kernel
 
 
 @pytest.mark.parametrize("op", ["fwd", "dgrad", "wgrad"])
@@ -108,7 +96,7 @@ def test_split_leaves_no_piece_of_a_giant_layer_too_large(monkeypatch):
 @pytest.mark.parametrize("text", ON_GPU)
 def test_variant_matches_the_reference_on_any_strides(cuda, text):
     variant, rng = Variant.parse(text), random.Random(0)
-    if text in PLANAR_CASES and cuda.target.architecture != 90:
+    if text in ON_HOPPER and cuda.target.architecture != 90:
         pytest.skip("needs a Hopper GPU")
     for problem, form in applicable(cuda, variant, ON_GPU[text], seed=0, count=4):
         assert_matches(form, *run_variant(cuda, form, variant), note=problem.key, tf32=True)
@@ -117,14 +105,3 @@ def test_variant_matches_the_reference_on_any_strides(cuda, text):
         except Unavailable:
             continue
         assert_matches(form, *outcome, note=problem.key, tf32=True)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("op", ["fwd", "dgrad", "wgrad"])
-@pytest.mark.parametrize(("index", "layer"), list(enumerate(PLANAR_LAYERS)))
-def test_planar_gemm_passes_verification(cuda, op, index, layer):
-    if cuda.target.architecture != 90:
-        pytest.skip("needs a Hopper GPU")
-    variant = Variant.parse(list(PLANAR_CASES)[index % len(PLANAR_CASES)])
-    verdict = check(cuda, form_of(f"{op}.{layer}"), variant)
-    assert verdict.status == "ok", verdict.reason

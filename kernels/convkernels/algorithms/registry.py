@@ -35,8 +35,8 @@ def register(family: Algorithm | Rewrite) -> None:
 
 register(DepthwiseBanded())
 register(Depthwise())
-register(PlanarGemm())
 register(SequenceGemm())
+register(PlanarGemm())
 register(Gemm())
 register(ImplicitGemm())
 register(ImplicitGemmFilter())

@@ -2,12 +2,6 @@
 
 #include "gate.cuh"
 
-// Starts a copy of the first `bytes` of 16 aligned ones. The rest become zeros.
-INLINE void copy_part_async(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(shared_address(shared)), "l"(global), "r"(bytes) : "memory");
-}
-
 // Neighbouring blocks in a cluster of CLUSTER run at the same time, and reach each other's memory.
 #define CLUSTERED __cluster_dims__(CLUSTER, 1, 1)
 
@@ -25,9 +19,8 @@ INLINE void sync_cluster() {
 
 // At this gate's like in a block of the cluster.
 INLINE void arrive_in(int block, Gate& gate) {
-  if constexpr (CLUSTER == 1) gate.arrive();
-  else asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
-                    :: "r"(address_in_block(&gate, block)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
+               :: "r"(address_in_block(&gate, block)) : "memory");
 }
 
 // Starts the copy engine on aligned, contiguous bytes, and arrives once they are there. The blocks
@@ -57,3 +50,12 @@ struct Cursor {
     if (++stage == STAGES) stage = 0, round ^= 1;
   }
 };
+
+// Waits until the last stages are empty: a block has to outlive its copies, and the calls of its
+// neighbours at its gates.
+INLINE void outlive(Gate (&emptied)[STAGES], Cursor at) {
+  for (int i = 0; i < STAGES; ++i, at.advance()) emptied[at.stage].await(at.round ^ 1);
+}
+
+// Through a shuffle, so that the compiler knows it to be the same across a warp.
+INLINE int own_warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }

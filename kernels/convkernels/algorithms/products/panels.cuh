@@ -1,5 +1,5 @@
 // Hopper's matrix instruction with both factors in shared memory, as panels: lines of 128 bytes
-// whose 16-byte pieces are swizzled, so that neither copies nor the tensor cores meet bank conflicts.
+// whose 16-byte pieces are swizzled, so that neither copies nor tensor cores meet bank conflicts.
 
 #include "warpgroup.cuh"
 

@@ -43,17 +43,13 @@ class PlanarGemm(Algorithm):
     devices = ("cuda",)
     dtypes = ("float16", "bfloat16")
     layouts = ("channels_first",)
-    parameters: ClassVar = {
-        "rows": (64, 128, 192, 256),
-        "columns": (128, 192, 256),
-        "trial": range(256),
-    }
+    parameters: ClassVar = {"rows": (64, 128, 192, 256), "columns": (128, 192, 256)}
 
     def check(self, form: Form, target: Target) -> None:
         if target.architecture != 90:
             raise Unavailable("needs compute capability 9.0")
-        if form.groups > 1 or (overlaps(form) and form.rank > 1):
-            raise Unavailable("needs one group, and in 2D and 3D windows that do not overlap")
+        if form.groups > 1 or overlaps(form):
+            raise Unavailable("needs one group, and windows that do not overlap")
         if (
             form.batch * (prod(form.along("y")) + 8) >= 2**30
             or form.x_per_group * form.taps >= 2**30
@@ -64,7 +60,7 @@ class PlanarGemm(Algorithm):
         ranked = sorted(TILINGS.values(), key=lambda t: estimate_us(form, target, t, _length(form)))
         pays = _can_beat_cublas(form)
         for rank, tiling in enumerate(ranked[: _OFFERED if pays else 1]):
-            variant = Variant.of(self.name, rows=tiling.rows, columns=tiling.columns, trial=0)
+            variant = Variant.of(self.name, rows=tiling.rows, columns=tiling.columns)
             yield Offer(variant, pays and rank == 0)
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
@@ -75,9 +71,6 @@ class PlanarGemm(Algorithm):
         tiling = TILINGS.get((variant["rows"], variant["columns"]))
         if not tiling:
             raise Unavailable("has no such tile")
-        tiling = tiling._replace(
-            trial=variant["trial"], stages=variant["trial"] // 16 or tiling.stages
-        )
         planar = _Planar(program, form, views, tiling)
         if form.result == "w":
             planar.backward_filter()
@@ -98,7 +91,7 @@ def _length(form: Form) -> int:
 
 def _can_beat_cublas(form: Form) -> bool:
     pixels, narrowest = prod(form.along("y")), min(form.x_per_group, form.y_per_group)
-    if overlaps(form) or narrowest < _FEWEST_CHANNELS:
+    if narrowest < _FEWEST_CHANNELS:
         return False
     if pixels % 8 == 0:
         # cuBLAS leaves a float32 filter gradient for each sample, and a bias to another pass.
@@ -114,8 +107,6 @@ class _Planar:
         self.program, self.form, self.views, self.tiling = program, form, views, tiling
         self.pixels, self.terms = prod(form.along("y")), form.x_per_group * form.taps
         self.pointwise, self.length = _is_pointwise(form), _length(form)
-        if tiling.trial & 4 and self.length % 8 == 4:
-            self.length += 4
         self.w = views["w"].flip(2, 3, 4) if form.flip else views["w"]
 
     def towards_pixels(self) -> None:
@@ -147,8 +138,7 @@ class _Planar:
         features, windows = self._factor(views["y"], 1, self.length), self._windows()
         shape = form.y_per_group, self.terms
         pieces = self.tiling.pieces(*shape, features.run, program.target.sm_count)
-        together = bool(self.tiling.trial & 2) and pieces in (2, 4, 8) and self.tiling.teams == 1
-        direct = (pieces == 1 or together) and self.w == form.views()["w"]
+        direct = self.tiling.can_join(pieces) and self.w == form.views()["w"]
         sums = (
             self.w.merge(1, 4).broadcast(0)
             if direct
@@ -156,10 +146,8 @@ class _Planar:
         )
         fused = form.bias == "channel" and form.bias_operand == "y"
         row_sums = program.scratch("float32", [pieces, form.y_per_group]) if fused else None
-        operands = features, windows, Lines(sums.narrow(0, 0, 1), self.terms)
-        launch(
-            program, form, views, self.tiling, operands, pieces, row_sums, pieces if direct else 1
-        )
+        operands = features, windows, Lines(sums, self.terms)
+        launch(program, form, views, self.tiling, operands, pieces, row_sums)
         if not direct:
             sum_partials(program, sums.split(2, *self.w.shape[1:]), self.w)
         if row_sums:
@@ -179,11 +167,7 @@ class _Planar:
         """[sample, *line, *position], where it lies if it can be copied four bytes at a time."""
         with suppress(Unavailable):
             lines = Lines(tensor.merge(1 + line_axes, len(tensor.shape) - 1), length)
-            if (
-                (lines.view.shape[2] == length or lines.alternates)
-                and lines.view.strides[2] == 1
-                and lines.width > 1
-            ):
+            if lines.view.shape[2] == length and lines.view.strides[2] == 1 and lines.width > 1:
                 return lines
         return self._gathered(tensor, line_axes, length, [])
 

@@ -34,28 +34,13 @@ class Lines(NamedTuple):
         return gcd(view.alignment // view.item_bytes, self.length, view.shape[2], *steps)
 
     @property
-    def alternates(self) -> bool:
-        """Whether it takes accesses of 8 bytes, but every other line would take 16."""
-        aligned = gcd(self.view.alignment // 2, self.length, self.view.strides[0]) == 8
-        return aligned and self.width == 4
-
-    @property
     def run(self) -> int:
         return self.view.shape[0] * self.length
 
     @property
     def fields(self) -> tuple[int, ...]:
         (samples, lines, stored), (sample_stride, pitch, _) = self.view.shape, self.view.strides
-        return (
-            lines,
-            self.length,
-            stored,
-            samples,
-            self.width,
-            pitch,
-            sample_stride,
-            self.alternates,
-        )
+        return lines, self.length, stored, samples, self.width, pitch, sample_stride
 
 
 class Tiling(NamedTuple):
@@ -63,11 +48,16 @@ class Tiling(NamedTuple):
     columns: int
     teams: int
     stages: int
-    trial: int = 0
 
     @property
     def warpgroups(self) -> int:
         return 3 if self.rows == 192 else 2
+
+    def can_join(self, pieces: int) -> bool:
+        """Whether a cluster can add up the pieces. Clusters of four do not all fit at once."""
+        shares_bytes = 4 * self.rows * (self.columns + 8)
+        stages_bytes = self.stages * (self.rows + self.columns) * _LINE_BYTES
+        return pieces == 1 or (pieces == 2 and self.teams == 1 and shares_bytes <= stages_bytes)
 
     def tiles(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
@@ -123,13 +113,20 @@ def launch(
     operands: tuple[Lines, Lines, Lines],
     pieces: int = 1,
     row_sums: View | None = None,
-    cluster: int = 1,
 ) -> None:
-    """c = a @ b, with the form's epilogue. The form's op says how the factors' lines run."""
+    """c = a @ b, with the form's epilogue. The form's op says how the factors' lines run.
+
+    In a filter gradient, c has a sample for each piece, or a single one if they are to be joined.
+    """
     a, b, c = operands
+    joined = c.view.shape[0] < pieces
+    if form.result == "w":
+        c = c._replace(view=c.view.narrow(0, 0, 1))
     tiles = tiling.tiles(c.view.shape[1], c.run) * pieces
     if tiles >= 2**30:
         raise Unavailable("has too many tiles")
+    # Beside the next tile's sums, registers have room only for 16-bit results and simple stores.
+    room = (tiling.teams, tiling.warpgroups, c.view.item_bytes) == (1, 2, 2) and c.width > 1
     constants: dict[str, Constant] = {
         **epilogue_constants(form.but(result_dtype=c.view.dtype)),
         **{name.upper(): value for name, value in tiling._asdict().items()},
@@ -143,11 +140,8 @@ def launch(
         "WARPGROUPS": tiling.warpgroups,
         "TILES_DOWN": -(-c.view.shape[1] // tiling.rows),
         "TILES_ACROSS": -(-c.run // tiling.columns),
-        "CLUSTER": cluster,
-        "DEFERS": bool(tiling.trial & 1)
-        and (tiling.teams, tiling.warpgroups, pieces, c.view.item_bytes) == (1, 2, 1, 2)
-        and tiles > program.target.sm_count,
-        "TRIAL": tiling.trial & 8,
+        "CLUSTER": pieces if joined else 1,
+        "DEFERS": room and form.result != "w" and tiles > program.target.sm_count,
         "PIECES": pieces,
         "STEPS": steps_for(b.run if form.result == "w" else b.view.shape[1], pieces),
     }

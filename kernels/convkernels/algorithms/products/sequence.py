@@ -3,21 +3,17 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
-from math import prod
+from math import gcd, prod
 from pathlib import Path
 from typing import ClassVar
 
 from convkernels.algorithms.contract import Algorithm, Offer
-from convkernels.algorithms.products.sequence_tiles import (
-    CHUNK,
-    PIXELS_A_STEP,
-    FilterTiles,
-    PixelTiles,
-    Tiles,
-)
+from convkernels.algorithms.products.sequence_filter import PIXELS_A_STEP, FilterTiles
+from convkernels.algorithms.products.sequence_pixels import PixelTiles
+from convkernels.algorithms.products.sequence_tiles import CHUNK, Tiles
 from convkernels.algorithms.products.windows import reads_padding
 from convkernels.errors import Unavailable
-from convkernels.form import Form, Views
+from convkernels.form import Axis, Form, Views
 from convkernels.program import Argument, Constant, Kernel, Program
 from convkernels.steps.copy import copy
 from convkernels.steps.epilogue import epilogue_arguments, epilogue_constants
@@ -29,7 +25,7 @@ from convkernels.view import View
 
 _COLUMNS, _GROUPS = (16, 32, 48, 64, 80, 96, 128, 192, 256), range(1, 33)
 _OFFERED = 4
-_FEWEST_CHANNELS, _FEWEST_PIXELS = 64, 96
+_FEWEST_CHANNELS, _FEWEST_PIXELS, _LONGEST_STRIDE = 32, 96, 8
 
 
 class SequenceGemm(Algorithm):
@@ -38,7 +34,7 @@ class SequenceGemm(Algorithm):
     devices = ("cuda",)
     dtypes = ("float16", "bfloat16")
     layouts = ("channels_first",)
-    parameters: ClassVar = {"columns": _COLUMNS, "taps": _GROUPS, "trial": range(256)}
+    parameters: ClassVar = {"columns": _COLUMNS, "taps": _GROUPS}
 
     def check(self, form: Form, target: Target) -> None:
         if target.architecture != 90:
@@ -63,21 +59,18 @@ class SequenceGemm(Algorithm):
         fitting.sort(key=lambda tiles: tiles.estimate_us)
         pays = _pays(form)
         for rank, tiles in enumerate(fitting[: _OFFERED if pays else 1]):
-            variant = Variant.of(self.name, columns=tiles.columns, taps=tiles.group, trial=0)
+            variant = Variant.of(self.name, columns=tiles.columns, taps=tiles.group)
             yield Offer(variant, pays and rank == 0)
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
         axis = form.axes[2]
         # In a data gradient, zeros stand in for the windows before the first and after the last.
         beyond_y = max(axis.span - axis.pad, axis.span - axis.pad_after) > axis.stride
-        beyond_y |= axis.pad < 0 or axis.pad_after < 0
         spreads = beyond_y if form.result == "x" else reads_padding(form)
         return {"reproducible", "spreads_nonfinite"} if spreads else {"reproducible"}
 
     def lower(self, program: Program, form: Form, views: Views, variant: Variant) -> None:
         tiles = _tiles(form, program.target, variant["columns"], variant["taps"])
-        global TRIAL
-        TRIAL = variant["trial"]
         w = (views["w"].flip(4) if form.flip else views["w"]).merge(2, 4)
         if isinstance(tiles, PixelTiles):
             _towards_pixels(program, tiles, views, w)
@@ -90,8 +83,11 @@ def _tiles(form: Form, target: Target, columns: int, group: int) -> PixelTiles |
 
 
 def _pays(form: Form) -> bool:
+    """Short lines leave tiles empty, and planar_gemm is faster where it reads x as it lies."""
+    axis = form.axes[2]
+    plain = axis == Axis(axis.x, axis.x) and axis.x % 2 == 0
     wide = min(form.x_per_group, form.y_per_group) >= _FEWEST_CHANNELS
-    return wide and form.axes[2].y >= _FEWEST_PIXELS
+    return wide and not plain and axis.y >= _FEWEST_PIXELS and axis.stride <= _LONGEST_STRIDE
 
 
 def _towards_pixels(program: Program, tiles: PixelTiles, views: Views, w: View) -> None:
@@ -108,7 +104,7 @@ def _towards_pixels(program: Program, tiles: PixelTiles, views: Views, w: View) 
         ],
         order=(0, 7, 2, 4, 8, 5, 1, 3, 6),
     )
-    constants = {**_line_constants(source), **_line_constants(result, "RESULT_")}
+    constants = {**_source_constants(source), **_line_constants(result, "RESULT_")}
     arguments = source, weights, result, *epilogue_arguments(form, views)
     _launch(program, tiles, "sequence_pixels", 512, constants | epilogue_constants(form), arguments)
 
@@ -124,7 +120,7 @@ def _backward_filter(program: Program, tiles: FilterTiles, views: Views, w: View
     )
     direct = tiles.pieces == 1 and w.same_strides(form.views()["w"].merge(2, 4))
     sums = w if direct else program.scratch("float32", [tiles.pieces, *w.shape])
-    constants = {**_line_constants(views["x"]), "Result": sums.dtype}
+    constants = {**_source_constants(views["x"]), "Result": sums.dtype}
     _launch(program, tiles, "sequence_filter", 384, constants, (views["x"], features, sums))
     if not direct:
         sum_partials(program, sums, w)
@@ -143,9 +139,15 @@ def _laid_out(
         tensor = tensor.narrow(first, 0, prod(sizes)).split(first, *sizes)
         first += len(sizes)
     stored = program.scratch(tensor.dtype, shape, order)
-    if not TRIAL & 32:
-        copy(program, tensor, stored, zero=zero)
+    copy(program, tensor, stored, zero=zero)
     return stored
+
+
+def _source_constants(tensor: View) -> dict[str, Constant]:
+    steps = zip(tensor.shape, tensor.strides, strict=True)
+    span = 1 + sum((size - 1) * max(0, stride) for size, stride in steps)
+    ragged = gcd(tensor.buffer_alignment, tensor.offset_bytes + 2 * span) < 2 * CHUNK
+    return {**_line_constants(tensor), "SPAN": span, "RAGGED": ragged}
 
 
 def _line_constants(tensor: View, prefix: str = "") -> dict[str, Constant]:
@@ -169,13 +171,6 @@ def _launch(
     constants: dict[str, Constant],
     arguments: tuple[Argument, ...],
 ) -> None:
-    strips = tiles.down * (1 if tiles.form.result == "w" else tiles.form.batch)
-    cluster = 2 if TRIAL & 2 and strips % 2 == 0 else 1
-    constants["CLUSTER"] = cluster
-    kernel = Kernel(
-        Path(__file__).with_name(f"{name}.cu"),
-        name,
-        tiles.constants() | constants | {"TRIAL": TRIAL},
-    )
-    grid = [min(tiles.count, program.target.sm_count // cluster * cluster)]
+    kernel = Kernel(Path(__file__).with_name(f"{name}.cu"), name, tiles.constants() | constants)
+    grid = [min(tiles.count, program.target.sm_count // tiles.cluster * tiles.cluster)]
     program.launch(kernel, grid, [threads], *arguments, shared_bytes=tiles.shared_bytes)

@@ -39,7 +39,7 @@ INLINE void load(Pipeline& pipeline, const Bits* x, const Bits* features) {
                     [&](int line) { return tile.stretch(x, step, line); });
     }
   }
-  pipeline.finish_loading(at);
+  outlive(pipeline.emptied, at);
 }
 
 INLINE void pick(const Tile& tile, const Bits* x, int step, const Stage& stage,
@@ -57,12 +57,13 @@ INLINE void pick(const Tile& tile, const Bits* x, int step, const Stage& stage,
     for (int i = 0; i < PIXELS / 8; ++i)
       fragments[i / 2][i % 2 * 2 + half] = pair(first[8 * i * STRIDE], first[(8 * i + 1) * STRIDE]);
   }
-  // Past y's end the other factor is zero, which an Inf must not meet.
-  if (pixel * STRIDE < PAD || pixel + PIXELS > FEATURE_LENGTH) {
+  // Windows from the INSIDE-th on reach past x's end, or lie past y's. There the other factor is
+  // zero, which an Inf must not meet.
+  if (pixel * STRIDE < PAD || pixel + PIXELS > INSIDE) {
 #pragma unroll
     for (int i = 0; i < 8 * FRAGMENTS; ++i) {
       const int along = i / 4 * 8 + i % 2;
-      if ((PAD > 0 && positions[i / 2 % 2] + along * STRIDE < 0) ||
+      if ((PADDED && uint32(positions[i / 2 % 2] + along * STRIDE) >= LENGTH) ||
           pixel + own_pixel + along >= FEATURE_LENGTH)
         fragments[i / 8][i / 2 % 4] &= i % 2 ? 0xffff : 0xffff0000;
     }
@@ -91,11 +92,12 @@ INLINE void multiply(Pipeline& pipeline, const Bits* x, Result* __restrict__ res
 }
 
 extern "C" __global__ void CLUSTERED __launch_bounds__(MULTIPLIERS + LOADERS, 1)
-    sequence_filter(const Bits* __restrict__ x, const Bits* __restrict__ features,
+    sequence_filter(const Bits* x, const Bits* features,
                     Result* __restrict__ result) {
+  await_earlier_kernels();
   Pipeline& pipeline = *shared_memory<Pipeline>();
   pipeline.prepare();
-  if (warpgroup() < 2) {
+  if (own_warpgroup() < 2) {
     take_registers<208>();
     multiply(pipeline, x, result);
   } else {

@@ -53,7 +53,7 @@ INLINE void load(Shared& shared, const Bits* source, const Bits* weights) {
                            [&](int line) { return tile.stretch(source, step, line); });
     }
   }
-  shared.pipeline.finish_loading(at);
+  outlive(shared.pipeline.emptied, at);
 }
 
 INLINE void pick(const Tile& tile, const Bits* source, int step, const Stage& stage,
@@ -64,15 +64,16 @@ INLINE void pick(const Tile& tile, const Bits* source, int step, const Stage& st
     const int line = i / 4 / OFFSETS.size * 16 + i / 2 % 2 * 8;
     const int offset = OFFSETS[i / 4 % OFFSETS.size] + i % 2 * 8 * STRIDE;
     const auto element = [&](int line) {
-      return (stage.lines[line + threadIdx.x % 4] + first + tile.stretch(source, step, line).lead())[offset];
+      const int lead = tile.stretch(source, step, line).lead();
+      return (stage.lines[line + threadIdx.x % 4] + first + lead)[offset];
     };
     fragments[i / 4][i % 4] = pair(element(line), element(line + 4));
   }
   const int start = tile.stretch(source, step, 0).start;
-  if (PADDED && start < 0) {
+  if (PADDED && (start < 0 || start + STRETCH > LENGTH)) {
 #pragma unroll
     for (int i = 0; i < 4 * FRAGMENTS; ++i)
-      if (start + first + OFFSETS[i / 4 % OFFSETS.size] + i % 2 * 8 * STRIDE < 0)
+      if (uint32(start + first + OFFSETS[i / 4 % OFFSETS.size] + i % 2 * 8 * STRIDE) >= LENGTH)
         fragments[i / 4][i % 4] = 0;
   }
 }
@@ -124,7 +125,7 @@ INLINE void drain(Shared& shared, Bits* __restrict__ result) {
 #pragma unroll UNROLLED
       for (int along = 0; along <= ROWS * PHASES; along += 32) {
         const uint32 position = first + along;
-        if (position >= count || TRIAL & 8) continue;
+        if (position >= count) continue;
         const Bits* const from = shared.place(position % PHASES, column, position / PHASES);
         Bits values[TOGETHER];
 #pragma unroll
@@ -140,12 +141,13 @@ INLINE void drain(Shared& shared, Bits* __restrict__ result) {
 }
 
 extern "C" __global__ void CLUSTERED __launch_bounds__(MULTIPLIERS + LOADERS + DRAINERS, 1)
-    sequence_pixels(const Bits* __restrict__ source, const Bits* __restrict__ weights,
+    sequence_pixels(const Bits* source, const Bits* weights,
                     Bits* __restrict__ result, EPILOGUE_PARAMETERS) {
+  await_earlier_kernels();
   Shared& shared = *shared_memory<Shared>();
   if (threadIdx.x == 0) shared.written.expect(MULTIPLIERS), shared.drained.expect(DRAINERS);
   shared.pipeline.prepare();
-  const int role = warpgroup();
+  const int role = own_warpgroup();
   if (role < 2) {
     take_registers<200>();
     multiply(shared, source, {bias, residual, scales});
