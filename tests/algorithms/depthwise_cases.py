@@ -18,7 +18,7 @@ def depthwise_form(rng, family="depthwise"):
         except InvalidProblem:
             continue
         strided_gradient = form.result == "x" and max(form.along("stride")) > 1
-        wide = form.axes[-1].window >= 3 and form.taps >= 12
+        wide = form.axes[-1].window >= 3 * form.axes[-1].stride and form.taps >= 12
         if family == "depthwise" or (wide and not strided_gradient):
             return form
 
@@ -62,7 +62,6 @@ def wild_variant(rng, family, form, target):
             tile_w=rng.choice([1, 2, 3, 4, 6, 8, 8, 16, 24]),
             unroll_h=rng.choice([1, 2, 3, 32, 32]),
             unroll_w=rng.choice([1, 2, 4, 8, 32, 32]),
-            paired=rng.randint(0, 1),
             channels=vector * rng.randint(1, 8),
             **{f"box_{axis}": rng.choice([1, 2, 3, 100]) for axis in "ndhw"},
             slots=rng.choice([1, 2, 5, 16, 32]),

@@ -215,6 +215,18 @@ def test_neighbours_of_a_leader_differ_from_it_and_can_be_lowered(name, op):
         assert lower(form, variant, H100).steps
 
 
+def test_a_large_result_with_pixels_of_odd_size_leaves_in_whole_sectors():
+    form = form_of("fwd.bf16.nhwc.i8x250x200x200.f250x1x3x3.p1.g250")
+    variant = offers("depthwise", form)[0].variant
+    assert (variant["buffered"], variant["channels"]) == (1, 250)
+
+
+def test_a_band_of_a_large_window_keeps_its_sums_in_registers():
+    form = form_of("fwd.bf16.nchw.i8x64x56x56.f64x1x31x31.p15.g64")
+    kernel = lower(form, offers("depthwise_banded", form)[0].variant, H100).steps[0].kernel
+    assert " 0 bytes spill stores" in run_nvrtc(kernel, 90, "--ptxas-options=-v")[1]
+
+
 def test_a_large_window_leaves_one_register_tile_promising():
     form = form_of("fwd.bf16.nchw.i16x64x48x48.f64x1x17x17.p8.g64")
     register, banded = (sum(offer.promising for offer in offers(name, form)) for name in NAMES)

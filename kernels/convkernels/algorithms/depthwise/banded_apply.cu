@@ -4,12 +4,10 @@
 #include "banded_tile.cuh"
 #include "apply.cuh"
 
-// At source column k and result column j, the band has what the window has k - j * UP - SKIP columns
-// in. So a row of taps between zeros holds all that any thread needs of it, at k - j * UP + SLOPE.
-// An entry of the row has the lane's channels, or for a single channel that entry and the next.
+// At source column k and result column j, the band has the window's column k - j * UP - SKIP. So a
+// row of taps between zeros, in pairs as the source is, holds all that any thread needs of it, at
+// k - j * UP + SLOPE.
 constexpr int FILTER_ROW = (2 * STRIPS + Width::UP) * OCTET_COLUMNS;
-constexpr int ENTRY_WORDS = ceil_div(VECTOR, 2);
-using Entry = Vector<uint32, ENTRY_WORDS>;
 constexpr int FILTER_CHUNK = Height::UNROLL * FILTER_ROW;
 
 INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
@@ -32,11 +30,11 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
       const auto offset = channel * W_STRIDE[0] + column * (REVERSED ? -1 : 1) * W_STRIDE[4];
       return exists ? from[offset].bits : 0;
     };
-    Vector<uint32, OCTET_COLUMNS * ENTRY_WORDS> pairs;
+    Vector<uint32, OCTET_COLUMNS * WORDS> pairs;
 #pragma unroll
-    for (int k = 0; k < OCTET_COLUMNS * ENTRY_WORDS; ++k) {
-      const int i = k / ENTRY_WORDS, channel = k % ENTRY_WORDS * 2;
-      const uint32 next = VECTOR > 1 ? tap(i, channel + 1) : tap(i + 1, channel);
+    for (int k = 0; k < OCTET_COLUMNS * WORDS; ++k) {
+      const int i = k / WORDS, channel = k % WORDS * 2;
+      const uint32 next = PAIRED ? tap(i, channel + 1) : tap(i + 1, channel);
       pairs.at[k] = tap(i, channel) | next << 16;
     }
     reinterpret_cast<decltype(pairs)*>(filters)[index] = pairs;
@@ -45,7 +43,7 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
 
 using Sums = float[Height::TILE][OCTETS][WORDS][4];
 
-INLINE void add_chunk(Sums& sums, const Rows& low, const Rows& high, const Entry* filter) {
+INLINE void add_chunk(Sums& sums, const Rows& low, const Rows& high, const Words* filter) {
   // Of two channels in an octet, each result meets only its own.
   const uint32 own_channel = !PAIRED ? ~0u : quad() % 2 ? 0xffff0000 : 0xffff;
   filter += own_column() - quad() / OCTET_CHANNELS * Width::UP + SLOPE;
@@ -57,9 +55,7 @@ INLINE void add_chunk(Sums& sums, const Rows& low, const Rows& high, const Entry
 #pragma unroll
       for (int i = 0; i < 2 * STRIPS; ++i) {
         const bool inside = i * OCTET_COLUMNS < BAND;
-        const Words taps = read_octet<VECTOR == 1 ? 2 : 1>(
-            reinterpret_cast<const T*>(filter + tap_row * FILTER_ROW + i * OCTET_COLUMNS), VECTOR,
-            inside, inside);
+        const Words taps = inside ? filter[tap_row * FILTER_ROW + i * OCTET_COLUMNS] : Words{};
 #pragma unroll
         for (int word = 0; word < WORDS; ++word) {
           uint32(&band)[2] = bands[tap_row][i / 2][word];
@@ -82,13 +78,12 @@ INLINE void write_tile(const Task& task, const Sums& sums, const Point& origin, 
     const int row = i / OCTETS, octet = i % OCTETS;
     float values[2 * WORDS];
 #pragma unroll
-    for (int k = 0; k < 2 * WORDS; ++k)
-      values[PAIRED ? k : k % 2 * WORDS + k / 2] = sums[row][octet][k / 2][2 * half + k % 2];
+    for (int k = 0; k < 2 * WORDS; ++k) values[k] = sums[row][octet][k / 2][2 * half + k % 2];
 #pragma unroll
     for (int k = 0; k < OWN_COLUMNS; k += TILED_GRAIN) {
       const int column = octet * OCTET_COLUMNS + k;
       if (Height::holds(origin.at[HEIGHT], row) && holds_column(origin, column))
-        task.write<TILED_GRAIN * VECTOR>(first, row, column, values + k * VECTOR);
+        task.write<TILED_GRAIN * VECTOR>(first, row, column, values + k);
     }
   }
 }
@@ -103,7 +98,7 @@ INLINE void apply_filters(const Task& task) {
         return Rows(task.under(tiles.origins[half], patch, step), patch, tiles.exist[half]);
       };
       add_chunk(sums, rows(0), rows(1),
-                reinterpret_cast<const Entry*>(task.filters) + step * FILTER_CHUNK);
+                reinterpret_cast<const Words*>(task.filters) + step * FILTER_CHUNK);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half)

@@ -22,10 +22,10 @@ INLINE void add_tiles(Sums& sums, const Task& task) {
     const auto read_y = [&](int i, int column, int half) {
       const Point& origin = tiles.origins[half];
       const bool exists = tiles.exist[half] && Height::holds(origin.at[HEIGHT], i);
-      return read_octet<TILED_GRAIN>(task.tile(origin) + i * Height::SPACING * Tiled::step(HEIGHT) +
-                                         (own_column() + column) * Tiled::step(WIDTH),
-                                     Tiled::step(WIDTH), exists && holds_column(origin, column),
-                                     exists && holds_column(origin, column + 1));
+      return read_octet<TILED_GRAIN, Tiled>(
+          task.tile(origin) + i * Height::SPACING * Tiled::step(HEIGHT) +
+              (own_column() + column) * Tiled::step(WIDTH),
+          exists && holds_column(origin, column), exists && holds_column(origin, column + 1));
     };
     uint32 y[Height::TILE][OCTETS][WORDS][2];
     const auto begin = [&](int row) {

@@ -1,16 +1,17 @@
 // Tiles on the tensor cores, for 16-bit tensors.
 //
-// The unit is an octet: 8 columns of a channel, or if PAIRED 4 columns of two channels, which is how
-// channels-last holds them. A row of the window is a banded matrix from the source's octets to one
-// of the result's: a stride makes the band steeper, and a dilation puts zeros into it. A warp takes
-// 16 tiles, which are the rows of its matrix products, and reads each source row once for all the
-// tile rows that it meets. The band's zeros cost little: the bound is shared memory, which delivers
-// an octet of 8 tiles a cycle.
+// The unit is an octet: 8 columns of a channel, or with a VECTOR of channels 4 columns of two, so
+// that where it can a register holds two neighbours in memory. A row of the window is a banded
+// matrix from the source's octets to one of the result's: a stride makes the band steeper, and a
+// dilation puts zeros into it. A warp takes 16 tiles, which are the rows of its matrix products,
+// and reads each source row once for all the tile rows that it meets. The band's zeros cost little:
+// the bound is shared memory, which delivers an octet of 8 tiles a cycle.
 
 #include "sweep.cuh"
 
 constexpr int SEAT_THREADS = 32, WARP_TILES = 16;
 // A thread has a register's worth of each octet, and a lane's channels make WORDS octets.
+constexpr bool PAIRED = VECTOR > 1;
 constexpr int OCTET_CHANNELS = PAIRED ? 2 : 1, OWN_COLUMNS = 2 / OCTET_CHANNELS;
 constexpr int WORDS = VECTOR / OCTET_CHANNELS;
 constexpr int OCTET_COLUMNS = 4 * OWN_COLUMNS, OCTETS = Width::TILE / OCTET_COLUMNS;
@@ -54,22 +55,15 @@ INLINE void for_each_tiles(const Seat& seat, const Point& corner, Work work) {
   }
 }
 
-// A thread's share of an octet, with zeros for its columns that are not valid. They lie `step` apart.
-template <int GRAIN, class Step>
-INLINE Words read_octet(const T* from, Step step, bool first_valid, bool last_valid) {
+// A thread's share of an octet, with zeros for its columns that are not valid.
+template <int GRAIN, class Tensor>
+INLINE Words read_octet(const T* from, bool first_valid, bool last_valid) {
   Words words{};
-  if constexpr (GRAIN == OWN_COLUMNS) {
-    if (first_valid) words = *reinterpret_cast<const Words*>(from);
-  } else if constexpr (VECTOR == 1) {
-    words.at[0] = (first_valid ? from[0].bits : 0u) | (last_valid ? from[step].bits : 0u) << 16;
-  } else {
-    using Column = Vector<uint32, ceil_div(VECTOR, 2)>;
-    Column first{}, last{};
-    if (first_valid) first = *reinterpret_cast<const Column*>(from);
-    if (last_valid) last = *reinterpret_cast<const Column*>(from + step);
-#pragma unroll
-    for (int i = 0; i < WORDS; ++i)
-      words.at[i] = __byte_perm(first.at[i / 2], last.at[i / 2], i % 2 ? 0x7632 : 0x5410);
+  if constexpr (GRAIN < OWN_COLUMNS) {
+    const T* const last = from + Tensor::step(WIDTH);
+    words.at[0] = (first_valid ? from->bits : 0u) | (last_valid ? last->bits : 0u) << 16;
+  } else if (first_valid) {
+    words = *reinterpret_cast<const Words*>(from);
   }
   return words;
 }
@@ -102,10 +96,10 @@ struct Rows {
 
   INLINE Words read(int row, int octet) const {
     const bool inside = !empty(octet) && rows.inside(row);
-    return read_octet<SOURCE_GRAIN>(first + row * Height::SPACING * Source::step(HEIGHT) +
-                                        octet * OCTET_COLUMNS * Source::step(WIDTH),
-                                    Source::step(WIDTH), inside && valid[octet][0],
-                                    inside && valid[octet][OWN_COLUMNS - 1]);
+    return read_octet<SOURCE_GRAIN, Source>(first + row * Height::SPACING * Source::step(HEIGHT) +
+                                                octet * OCTET_COLUMNS * Source::step(WIDTH),
+                                            inside && valid[octet][0],
+                                            inside && valid[octet][OWN_COLUMNS - 1]);
   }
 };
 
@@ -116,6 +110,11 @@ INLINE uint32 left_copy(uint32 word) { return word & -gridDim.z; }
 INLINE uint32 right_copy(uint32 word) { return word * gridDim.z; }
 INLINE uint32 zero_beside(uint32 word) { return word & (gridDim.z - 1); }
 
+// Left to itself, the assembler starts all of a tile's reads before its first product, and spills
+// if they are many. A branch before each row stops it, and spares the rows in the padding. But rows
+// then cannot overlap, which a narrow band needs more.
+constexpr bool ROW_BRANCHES = STAGES > 0 && BAND >= 16 && Height::SPAN * SOURCE_OCTETS > 64;
+
 // For each source row in turn this calls begin(row), and then for all its products
 // product(tile row, octet, tap row, strip, word, the strip of 16 tiles, or its TRANSPOSE).
 template <bool TRANSPOSE, class Begin, class Product>
@@ -124,6 +123,7 @@ INLINE void sweep(const Rows& low, const Rows& high, Begin begin, Product produc
   for (int row = 0; row < Height::SPAN; ++row) {
     begin(row);
     if (Height::never_inside(row)) continue;
+    if (ROW_BRANCHES && !__any_sync(~0u, low.rows.inside(row) || high.rows.inside(row))) continue;
     Words octets[SOURCE_OCTETS][2];
 #pragma unroll
     for (int i = 0; i < 2 * SOURCE_OCTETS; ++i) {
@@ -137,7 +137,7 @@ INLINE void sweep(const Rows& low, const Rows& high, Begin begin, Product produc
       const int word = k % WORDS, octet = k / WORDS % OCTETS, strip = k / WORDS / OCTETS;
       const int left = octet * Width::UP + 2 * strip, right = left + 1;
       if (Rows::empty(left) && Rows::empty(right)) continue;
-      constexpr bool INTERLEAVED = PAIRED && WORDS > 1 && !TRANSPOSE;
+      constexpr bool INTERLEAVED = WORDS > 1 && !TRANSPOSE;
       // With an even stride, an octet is always on the same side of its strips.
       constexpr bool BOTH_SIDES = OCTETS > 1 && Width::UP % 2;
       uint32 matrix[4];

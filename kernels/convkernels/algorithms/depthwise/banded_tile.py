@@ -25,16 +25,14 @@ class BandedTile(Tile):
 
     @classmethod
     def shapes(cls, form: Form) -> Iterator[list[Shape]]:
-        kinds = [(1, 0)]
         if form.layout == "channels_last":
-            kinds = [(vector, paired) for vector in (8, 4, 2) for paired in (1, 0)]
-        yield [shape for kind in kinds for shape in cls._shapes(form, *kind)]
-        yield list(cls._shapes(form, 1, 0))
+            yield [shape for vector in (8, 4, 2) for shape in cls._shapes(form, vector)]
+        yield list(cls._shapes(form, 1))
 
     @staticmethod
-    def _shapes(form: Form, vector: int, paired: int) -> Iterator[Shape]:
+    def _shapes(form: Form, vector: int) -> Iterator[Shape]:
         height, width = (Sweep.of(axis, form.result) for axis in form.axes[1:])
-        octet = 4 if paired else 8
+        octet = 4 if vector > 1 else 8
         parts = (1, 2, 3, 4, 6, 8) if height.window > (6 if vector > 1 else 9) else (1,)
         widest = min(width.size + octet - 1, octet * (7 if form.rank == 1 else 4))
         whole = width.window * width.dilation <= 11 * octet
@@ -42,7 +40,7 @@ class BandedTile(Tile):
         for unroll_h in {ceil_div(height.window, count) for count in parts}:
             for tile_h in height.sides(unroll_h, 16):
                 for tile_w in range(octet, widest + 1, octet):
-                    yield Shape(vector, tile_h, tile_w, unroll_h, columns, paired)
+                    yield Shape(vector, tile_h, tile_w, unroll_h, columns)
 
     def check(self) -> None:
         super().check()
@@ -51,24 +49,16 @@ class BandedTile(Tile):
             raise Unavailable("takes no stride in a data gradient")
         if max(width.up, width.dilation) > _SPARSEST:
             raise Unavailable(f"takes a stride or dilation of at most {_SPARSEST} along a row")
-        if self.shape.paired and self.vector == 1:
-            raise Unavailable("has no second channel to pair")
         if width.tile % self._octet or (width.chunks > 1 and width.unroll % 2):
             raise Unavailable("needs tiles in whole octets, and chunks in pairs of columns")
 
     @property
     def _octet(self) -> int:
         """Its columns."""
-        return 4 if self.shape.paired else 8
+        return 4 if self.vector > 1 else 8
 
     @property
     def _words(self) -> int:
-        """The octets that a lane's channels make."""
-        return self.vector * self._octet // 8
-
-    @property
-    def _column_words(self) -> int:
-        """The registers that one read fills."""
         return ceil_div(self.vector, 2)
 
     @property
@@ -91,7 +81,7 @@ class BandedTile(Tile):
 
     @property
     def filter_pitch(self) -> int:
-        row = (2 * self._strips + self.sweeps[2].up) * self._octet * self._column_words
+        row = (2 * self._strips + self.sweeps[2].up) * self._octet * self._words
         return self.fans[0] * self.chunks * self.sweeps[1].unroll * row
 
     def handing_in_bytes(self, threads: int) -> int:
@@ -130,24 +120,19 @@ class BandedTile(Tile):
         products, steps = len(rows) * octets * self._strips * words, self.steps
         # An octet that is on the right of one strip and on the left of another is copied.
         copies = 2 * len(set(rows)) * min(read_octets, octets + 2 * self._strips - 2) * words
-        stored = self._column_words
-        # Unless they are paired, a lane's channels are sorted into octets after they are read.
-        sorting = words if words > stored else 0
-        chunk = (1.5 + stored / 2) * reads + sorting * shares + 60
-        ending, bands, transposes = 0.0, 0, 0
+        chunk, ending, bands, transposes = (1.5 + words / 2) * reads + 60, 0.0, 0, 0
         if self.form.result == "w":
             transposes = (shares + tile_shares) * words
-            chunk += (1 + stored / 2) * accesses + sorting * tile_shares + copies + 60
+            chunk += (1 + words / 2) * accesses + copies + 60
         else:
-            bands = 2 * height.unroll * self._strips * words // stored
-            chunk += copies * (min(2, words) if self.shape.paired else octets > 1 or words == 1)
-            chunk += bands * stored
-            ending = 100 + (2 + 2 * stored) * accesses
+            bands = 2 * height.unroll * self._strips
+            chunk += copies * min(2, words) + bands * words
+            ending = 100 + (2 + 2 * words) * accesses
         return Work(
             instructions=steps * (chunk + transposes) + ending,
             source_reads=steps * reads,
             tile_accesses=steps * accesses if transposes else accesses,
-            other_shared_cycles=steps * bands * ceil_div(stored, 2),
+            other_shared_cycles=steps * bands * ceil_div(words, 2),
             code=chunk + transposes + products + ending,
             products=steps * products,
             transposes=steps * transposes,

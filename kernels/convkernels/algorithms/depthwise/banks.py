@@ -11,7 +11,7 @@ from convkernels.algorithms.depthwise.boxes import CHANNEL, DEPTH, HEIGHT, WIDTH
 from convkernels.algorithms.depthwise.schedule import SPOT_AXES, WARP, Schedule, Side
 from convkernels.algorithms.depthwise.sweep import ceil_div
 
-SECTOR_BYTES, LINE_BYTES = 32, 128
+SECTOR_BYTES = 32
 _BANKS, _BANK_BYTES = 32, 4
 _MOST_GROWTH = 1.3
 
@@ -22,8 +22,6 @@ class Placement(NamedTuple):
     """That one warp's access takes."""
     sectors: int = 0
     """That it touches, if it goes to global memory."""
-    lines: float = 0
-    """Likewise."""
 
 
 class Arrangement(NamedTuple):
@@ -36,7 +34,7 @@ class Arrangement(NamedTuple):
 def plain(schedule: Schedule) -> Arrangement:
     """Without padding, and with the hope that it needs none. Far quicker than `arrange`."""
     placements = [
-        Placement(schedule.box(side), _least_cycles(side), *_likely_touched(schedule, side))
+        Placement(schedule.box(side), _least_cycles(side), _likely_sectors(schedule, side))
         for side in schedule.sides
     ]
     return Arrangement(WIDTH, *placements)
@@ -59,24 +57,16 @@ def _least_cycles(side: Side) -> int:
     return ceil_div(side.access_bytes, _BANK_BYTES)
 
 
-def _likely_touched(schedule: Schedule, side: Side) -> tuple[int, float]:
-    """The sectors and the lines."""
+def _likely_sectors(schedule: Schedule, side: Side) -> int:
     tile, width = schedule.tile, schedule.tile.sweeps[2]
-    banded, item_bytes = tile.seat_threads == WARP, side.view.item_bytes
-    if tile.form.layout == "channels_last" and banded:
-        pixel_bytes = side.view.strides[WIDTH] * item_bytes
-        return WARP, max(8, WARP * min(1, pixel_bytes / LINE_BYTES))
-    if tile.form.layout == "channels_last":
-        return side.access_bytes, max(side.access_bytes / 4, WARP / schedule.lanes)
-    if banded:
-        # Two tiles side by side share a sector if each is one octet wide.
-        sectors = 4 if width.tile == 8 else 8
-    elif width.spacing > 1:
-        sectors = side.access_bytes
-    else:
-        columns = width.tile * width.up // width.down if side.is_source else width.tile
-        sectors = min(WARP, columns * item_bytes)
-    return sectors, sectors / 3
+    channels_last = tile.form.layout == "channels_last"
+    if tile.seat_threads == WARP:
+        # Channels-first, two tiles side by side share a sector if each is one octet wide.
+        return WARP if channels_last else 4 if width.tile == 8 else 8
+    if channels_last or width.spacing > 1:
+        return side.access_bytes
+    columns = width.tile * width.up // width.down if side.is_source else width.tile
+    return min(WARP, columns * side.view.item_bytes)
 
 
 def _place(schedule: Schedule, side: Side, lead: int) -> Placement:
@@ -86,11 +76,8 @@ def _place(schedule: Schedule, side: Side, lead: int) -> Placement:
         return [side.view.item_bytes * sum(map(mul, origin, steps)) for origin in origins]
 
     if not side.staged:
-        touched = addresses(side.view.strides)
-        sectors, lines = (
-            len({at // size for at in touched}) for size in (SECTOR_BYTES, LINE_BYTES)
-        )
-        return Placement(unpadded, ceil_div(sectors, 4), sectors, lines)
+        sectors = len({address // SECTOR_BYTES for address in addresses(side.view.strides)})
+        return Placement(unpadded, ceil_div(sectors, 4), sectors)
     best = Placement(unpadded, wavefronts(addresses(unpadded.pitch), side.access_bytes))
     # Only a warp that reads the same channels of several columns needs its columns apart.
     across = schedule.tile.seat_threads == WARP and schedule.form.layout == "channels_last"
@@ -110,7 +97,7 @@ def _origins(schedule: Schedule, side: Side, lead: int) -> list[list[int]]:
     tile, slots, lanes = schedule.tile, schedule.parameters.slots, schedule.lanes
     threads = range(WARP)
     if tile.seat_threads == WARP:
-        seats = [(0, t // 4, t % 4 * (1 if tile.shape.paired else 2)) for t in threads]
+        seats = [(0, t // 4, t % 4 * (2 if tile.vector == 1 else 1)) for t in threads]
     elif tile.form.layout == "channels_last":
         seats = [(t % lanes, t // lanes % slots, 0) for t in threads]
     else:

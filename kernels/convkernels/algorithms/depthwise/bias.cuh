@@ -9,12 +9,15 @@ using Operand = BOX(T, OPERAND);
 
 struct BiasGradient {
   // Threads are dealt to lanes afresh, so that neighbours read neighbours whatever a seat is.
+  static constexpr int LANES = BLOCK_CHANNELS / BIAS_VECTOR;
   static constexpr uint32 MEMBERS = THREADS / LANES, APART = CHANNELS_LAST ? LANES : 1;
-  static constexpr int SHARING = BIAS_OF_X ? Y_PER_GROUP : X_PER_GROUP, N = OPERAND_GRAIN * VECTOR;
+  static constexpr int SHARING = BIAS_OF_X ? Y_PER_GROUP : X_PER_GROUP;
+  static constexpr int N = OPERAND_GRAIN * BIAS_VECTOR;
   // A thread takes STEPS accesses along this axis, and pays for indexing only once.
   static constexpr int WALK = OWNED[HEIGHT] >= 4 ? HEIGHT : WIDTH;
   static constexpr int LENGTH = OWNED[WALK] / (WALK == WIDTH ? OPERAND_GRAIN : 1);
-  static constexpr int STARTS = ceil_div(LENGTH, 8), STEPS = ceil_div(LENGTH, STARTS);
+  static constexpr int STARTS = ceil_div(LENGTH, N * sizeof(T) > 8 ? 4 : 8);
+  static constexpr int STEPS = ceil_div(LENGTH, STARTS);
   static constexpr int STEP = STARTS * (WALK == WIDTH ? OPERAND_GRAIN : 1);
 
   INLINE static constexpr int starts(int axis) {
@@ -24,11 +27,11 @@ struct BiasGradient {
   uint32 member;
   int channel;
   bool works;
-  float sums[VECTOR] = {};
+  float sums[BIAS_VECTOR] = {};
 
   INLINE BiasGradient(int first_pair) {
     const uint32 lane = CHANNELS_LAST ? threadIdx.x % LANES : threadIdx.x / MEMBERS;
-    const int pair = first_pair + lane * VECTOR;
+    const int pair = first_pair + lane * BIAS_VECTOR;
     member = threadIdx.x / APART % MEMBERS;
     channel = pair / SHARING;
     works = threadIdx.x < LANES * MEMBERS && pair < CHANNELS && pair % SHARING == 0 && !blockIdx.y;
@@ -71,15 +74,15 @@ struct BiasGradient {
     for (uint32 count = MEMBERS; count > 1; count = (count + 1) / 2) {
       const uint32 kept = (count + 1) / 2;
 #pragma unroll
-      for (int v = 0; v < VECTOR; ++v)
+      for (int v = 0; v < BIAS_VECTOR; ++v)
         if (works && member >= kept && member < count) own[v * THREADS] = sums[v];
       __syncthreads();
 #pragma unroll
-      for (int v = 0; v < VECTOR; ++v)
+      for (int v = 0; v < BIAS_VECTOR; ++v)
         if (works && member + kept < count) sums[v] += own[v * THREADS + kept * APART];
     }
 #pragma unroll
-    for (int v = 0; v < VECTOR; ++v)
+    for (int v = 0; v < BIAS_VECTOR; ++v)
       if (works && member == 0) grad_bias[channel + v] = narrow<Bias>(sums[v]);
   }
 
@@ -97,7 +100,7 @@ struct BiasGradient {
     for (int i = 0; i < STEPS; ++i) {
       float values[N];
 #pragma unroll
-      for (int k = 0; k < N; ++k) sums[k % VECTOR] += values[k] = widen(elements[i].at[k]);
+      for (int k = 0; k < N; ++k) sums[k % BIAS_VECTOR] += values[k] = widen(elements[i].at[k]);
       if (FULL_BIAS && i * STEP < left)
         *reinterpret_cast<Vector<Bias, N>*>(grad_bias + int64(i * STEP) * BIAS_STRIDE[WALK]) =
             narrow_all<Bias>(values);

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 from convkernels.algorithms.depthwise import boxes
-from convkernels.algorithms.depthwise.boxes import Box
+from convkernels.algorithms.depthwise.boxes import CHANNEL, WIDTH, Box
 from convkernels.algorithms.depthwise.schedule import Schedule
 from convkernels.algorithms.depthwise.sweep import Sweep, ceil_div
 from convkernels.errors import Unavailable
@@ -46,7 +46,12 @@ def constants(
         boxes.require_vectors(views[1], vector)
     elif result and result.size > 1 and result.strides[0] != 1:
         raise Unavailable("needs grad_bias packed")
-    moves = box.view.shape[-1], shares[-1].step
+    channels_last = form.layout == "channels_last"
+    # Unless pairs share a channel of the operand, a thread can take more than a lane's at once.
+    alone = box.view.shape[CHANNEL] == schedule.tile.channels
+    moves = box.view.shape[WIDTH], shares[-1].step
+    if channels_last:
+        moves = schedule.tile.channels, schedule.parameters.channels
     grain = min(boxes.widest_access(view, *moves) for view in views)
     staged = schedule.parameters.stages > 0 and all(share.held for share in shares)
     return box.constants("OPERAND", staged) | {
@@ -56,7 +61,8 @@ def constants(
         "FULL_BIAS": full,
         "BIAS_STRIDE": views[-1].strides,
         "OWNED": (box.extent[0], 1, *(share.longest for share in shares)),
-        "OPERAND_GRAIN": grain if form.layout == "channels_first" else 1,
+        "OPERAND_GRAIN": 1 if channels_last else grain,
+        "BIAS_VECTOR": max(vector, grain) if channels_last and alone else vector,
     }
 
 

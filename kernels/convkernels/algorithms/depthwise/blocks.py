@@ -12,7 +12,7 @@ from convkernels.algorithms.depthwise.sweep import ceil_div
 from convkernels.algorithms.depthwise.tile import MOST_FILTER_BYTES, Tile
 from convkernels.vocabulary import ITEM_BYTES
 
-_MOST_SPOTS = 1024
+_MOST_SPOTS, _MOST_LANES = 1024, 384
 
 
 class Estimate(NamedTuple):
@@ -72,9 +72,9 @@ class Blocks:
         most_groups = (1 if form.layout == "channels_last" else 6) if banded else 32
         groups = min(tile.chunks, most_groups) if gradient else 1
         self._lane_threads = groups * tile.seat_threads
-        # Threads that hold channels-last tiles write whole sectors, if a pixel has that many bytes.
+        # Threads that hold channels-last tiles write whole sectors, if a pixel is made of them.
         pixel_bytes = tile.channels * ITEM_BYTES[form.result_dtype]
-        scatters = banded or form.layout == "channels_first" or pixel_bytes < SECTOR_BYTES
+        scatters = banded or form.layout == "channels_first" or pixel_bytes % SECTOR_BYTES > 0
         self._buffers = scatters and not gradient
         self._start = self._first_choice()
         self.first_us = self._time_us(self._start)
@@ -161,7 +161,7 @@ def _box_shapes(tile: Tile) -> dict[int, tuple[int, ...]]:
 
 def _channel_counts(tile: Tile) -> list[int]:
     total, item_bytes = tile.channels, ITEM_BYTES[tile.form.dtype]
-    lanes = min(128, most_threads(tile) // tile.seat_threads)
+    lanes = min(_MOST_LANES, most_threads(tile) // tile.seat_threads)
     if tile.form.result != "w" and tile.filter_pitch:
         lanes = min(lanes, MOST_FILTER_BYTES // (4 * tile.filter_pitch))
     most = min(total, max(1, lanes) * tile.vector)
@@ -170,5 +170,7 @@ def _channel_counts(tile: Tile) -> list[int]:
     # Whole sectors where they divide the channels, and few idle lanes.
     step = max(tile.vector, (32 if total * item_bytes % 32 == 0 else 16) // item_bytes)
     counts = sorted({step * n for n in (1, 2, 3, 4, 6, 8, 16)} | {total})
+    if total * item_bytes % SECTOR_BYTES == 0:
+        most = min(most, 128 * tile.vector)
     counts = [count for count in counts if count <= most] or [most]
     return [count for count in counts if -total % count <= 0.15 * total] or counts[:1]

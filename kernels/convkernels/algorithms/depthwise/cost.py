@@ -6,16 +6,17 @@ maximum of them. What a schedule does is counted; what each thing costs is in `P
 """
 
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple, Self
 
 from convkernels.algorithms.depthwise import banks
-from convkernels.algorithms.depthwise.boxes import HEIGHT, WIDTH, Box
+from convkernels.algorithms.depthwise.boxes import CHANNEL, HEIGHT, PIECE_BYTES, WIDTH, Box
 from convkernels.algorithms.depthwise.schedule import WARP, Schedule
 from convkernels.algorithms.depthwise.sweep import ceil_div
 from convkernels.algorithms.depthwise.tile import Pair, Tile, Work
 from convkernels.target import Target
 
+_LINE_BYTES = 128
 _FLOPS_A_CYCLE = 256
 _CACHED_INSTRUCTIONS = 2000
 
@@ -40,8 +41,7 @@ class Prices(NamedTuple):
     product: float = 5.23
     transpose: float = 0.856
     shared: float = 0.771
-    direct_read: float = 0.85
-    direct_line: float = 0.36
+    direct_read: float = 1.32
     setup: float = 0.664
     band_setup: float = 7.19
     adding_up: float = 2.42
@@ -50,12 +50,14 @@ class Prices(NamedTuple):
     unpipelined: float = 0.171
     read_byte: float = 0.971
     written_byte: float = 0.914
+    refetched_byte: float = 1.64
     short_runs: float = 5.66
     imbalance: float = 0.0423
     long_life: float = 0.00752
     sector: float = 0.0558
     line: float = 2.37
     scattered_sector: float = 4.58
+    partial_sector: float = 0.952
     memory_latency: float = 1580
     direct_latency: float = 27.3
     direct_wait: float = 152
@@ -71,6 +73,7 @@ class Gpu(NamedTuple):
 
     sm_count: int
     shared_bytes: int
+    l2_bytes: int
     cycles_a_us: float
     bytes_a_cycle: float
 
@@ -78,7 +81,9 @@ class Gpu(NamedTuple):
     def of(cls, target: Target) -> Self:
         cycles_a_us = target.fma_tflops * 1e6 / (_FLOPS_A_CYCLE * target.sm_count)
         bytes_a_cycle = target.bandwidth_gbps * 1e3 / cycles_a_us
-        return cls(target.sm_count, target.shared_bytes, cycles_a_us, bytes_a_cycle)
+        return cls(
+            target.sm_count, target.shared_bytes, target.l2_bytes, cycles_a_us, bytes_a_cycle
+        )
 
 
 class Load(NamedTuple):
@@ -91,12 +96,12 @@ class Load(NamedTuple):
     """The times that each warp does `work`."""
     shared_cycles: float
     direct_cycles: float
-    direct_lines: float
     copy_instructions: float
     staged_bytes: int
     sectors: float
     lines: float
     scattered_sectors: float
+    partial_sectors: float
     run_bytes: int
 
 
@@ -115,9 +120,9 @@ def load(schedule: Schedule, gpu: Gpu, exact: bool) -> Load | None:
     turns *= _divergence(schedule)
 
     shared, direct, pieces = work.other_shared_cycles, 0.0, 0
-    direct_lines = copying = sectors = lines = scattered = 0.0
+    copying = sectors = lines = scattered = 0.0
     uses = zip(schedule.sides, placements, (work.source_reads, work.tile_accesses), strict=True)
-    for side, (box, cycles, touched, touched_lines), accesses in uses:
+    for side, (box, cycles, touched), accesses in uses:
         written = not side.is_source and not gradient
         if side.staged:
             shared += accesses * cycles
@@ -126,16 +131,18 @@ def load(schedule: Schedule, gpu: Gpu, exact: bool) -> Load | None:
             # The ends of a run that is not aligned leave an element at a time.
             scattered = 2.0 * box.runs * (written and not box.aligned)
         else:
-            direct += accesses * max(1, touched / 4)
-            direct_lines += warps * turns * accesses * touched_lines
+            direct += accesses * max(
+                1, touched / (4 if written else _sectors_a_cycle(schedule, box))
+            )
             scattered = written * warps * turns * accesses * max(0, touched - side.access_bytes)
         ragged = not box.aligned or box.run_bytes % banks.SECTOR_BYTES > 0
         sectors += box.runs * (box.run_bytes / banks.SECTOR_BYTES + 0.75 * ragged)
-        lines += box.runs * (box.run_bytes / banks.LINE_BYTES + 0.75)
+        lines += box.runs * (box.run_bytes / _LINE_BYTES + 0.75)
     staged_bytes = sum(box.runs * box.run_bytes for box in (source, tiled)[: 1 + gradient])
     shared, direct = warps * turns * shared + pieces / 4, warps * turns * direct
-    counts = copying, staged_bytes, sectors, lines, scattered, source.run_bytes
-    return Load(schedule, work, resident, turns, shared, direct, direct_lines, *counts)
+    partial = 0 if gradient else _partial_sectors(schedule, tiled)
+    counts = copying, staged_bytes, sectors, lines, scattered, partial, source.run_bytes
+    return Load(schedule, work, resident, turns, shared, direct, *counts)
 
 
 @lru_cache(maxsize=64)
@@ -149,6 +156,25 @@ def _divergence(schedule: Schedule) -> int:
     lanes = schedule.lanes if schedule.form.layout == "channels_last" else 1
     alike = lanes * rows * columns * (planes // down if planes % down == 0 else 1)
     return down if alike % WARP and alike < 3 * WARP and planes > 1 else 1
+
+
+def _sectors_a_cycle(schedule: Schedule, box: Box) -> float:
+    """Of L1. A band reads one sector of each pixel, so with wide pixels each is a new line."""
+    if schedule.tile.seat_threads == 1:
+        return 4
+    return max(2, min(4, 1.75 * _LINE_BYTES / (box.view.strides[WIDTH] * box.view.item_bytes)))
+
+
+def _partial_sectors(schedule: Schedule, result: Box) -> float:
+    """The writes of a box that fill only part of a sector, where pixels have odd sizes."""
+    if schedule.form.layout != "channels_last":
+        return 0
+    item_bytes = result.view.item_bytes
+    if schedule.parameters.buffered:
+        return 0 if result.aligned else result.runs * (PIECE_BYTES / item_bytes - 1)
+    pixel_bytes = result.view.strides[WIDTH] * item_bytes
+    ends = 2 * (1 - gcd(pixel_bytes, banks.SECTOR_BYTES) / banks.SECTOR_BYTES)
+    return ends * prod(result.extent) / result.extent[CHANNEL] * max(1, schedule.lanes / WARP)
 
 
 def _copy_instructions(box: Box, stored: bool) -> float:
@@ -172,13 +198,17 @@ def time_us(load: Load, run: int, gpu: Gpu, prices: Prices = PRICES) -> float:
     once, per_box = _instructions(load, prices)
     issue = _slowdown(load, together, prices) * warps / 4 * (blocks * once + boxes * per_box)
     shared = load.shared_cycles + prices.transpose * warps * load.turns * load.work.transposes
-    direct = prices.direct_read * load.direct_cycles + prices.direct_line * load.direct_lines
-    shared = boxes * (prices.shared * shared + direct)
+    shared = boxes * (prices.shared * shared + prices.direct_read * load.direct_cycles)
     l2_a_box = prices.sector * load.sectors + prices.line * load.lines
     l2_a_box += prices.scattered_sector * load.scattered_sectors
+    l2_a_box += prices.partial_sector * load.partial_sectors
 
     written = 0 if gradient else schedule.tiled_view.nbytes
     memory = prices.read_byte * (tile.nbytes - written) + prices.written_byte * written
+    if written > gpu.l2_bytes / 2:
+        # Once a result outgrows L2, writing part of a sector costs a fetch of the rest.
+        refetched = load.partial_sectors * banks.SECTOR_BYTES * schedule.box_count * columns
+        memory += prices.refetched_byte * refetched * (1 - gpu.l2_bytes / 2 / written)
     memory *= (blocks * run * gpu.sm_count / (schedule.box_count * columns)) ** prices.imbalance
     memory *= (1 + prices.short_runs / load.run_bytes) * (1 + prices.long_life * together / blocks)
     memory /= gpu.bytes_a_cycle

@@ -33,7 +33,7 @@ class Depthwise(Algorithm):
         **dict.fromkeys(("box_n", "box_d", "box_h", "box_w", "channels"), range(1, 1025)),
         "slots": range(1, MAX_THREADS + 1),
         "stages": range(5),
-        **dict.fromkeys(("paired", "buffered"), (0, 1)),
+        "buffered": (0, 1),
         "run": range(1, 2**30),
     }
     tile: ClassVar[type[Tile]] = RegisterTile
@@ -100,7 +100,10 @@ class DepthwiseBanded(Depthwise):
         super().check(form, target)
         if form.dtype not in self.dtypes:
             raise Unavailable(f"does not take {form.dtype}")
-        if form.axes[-1].window < 3 or form.taps < 12:
+        width = form.axes[-1]
+        # A stride spreads the band, the more so over the short octets of channels-last.
+        least = 3 * width.stride if form.layout == "channels_last" else 2 * width.stride + 1
+        if width.window < least or form.taps < 12:
             raise Unavailable("gains nothing on so small a window")
         BandedTile(form, Shape(vector=1, tile_h=1, tile_w=8, unroll_h=1, unroll_w=8)).check()
 

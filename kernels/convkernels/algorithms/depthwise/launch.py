@@ -109,7 +109,6 @@ class Launcher:
             "RESIDENT_BLOCKS": max(1, resident),
             "STAGES": p.stages,
             "VECTOR": p.vector,
-            "PAIRED": bool(p.paired),
             "SLOTS": p.slots,
             "CHANNELS": tile.channels,
             "BLOCK_CHANNELS": p.channels,

@@ -41,7 +41,8 @@ INLINE void stage_filters(const T* w, uint32* filters, int first_channel) {
     for (int i = 0; i < AT_ONCE; ++i) {
       const uint32 index = start + i * THREADS;
       taps[i] = read_filter_row(w, first_channel + index / ROWS * VECTOR,
-                                index % ROWS / Height::UNROLL, index % Height::UNROLL, index < count);
+                                index % ROWS / Height::UNROLL, index % Height::UNROLL,
+                                index < count);
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {

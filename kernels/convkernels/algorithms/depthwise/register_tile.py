@@ -8,14 +8,13 @@ from math import gcd
 from convkernels.algorithms.depthwise import boxes
 from convkernels.algorithms.depthwise.sweep import Sweep, ceil_div
 from convkernels.algorithms.depthwise.tile import MOST_FILTER_BYTES, Pair, Shape, Tile, Work
-from convkernels.errors import Unavailable
 from convkernels.form import Form
 from convkernels.view import View
 from convkernels.vocabulary import ITEM_BYTES
 
 
-def _waste(window: int, unroll: int) -> int:
-    """In rows of taps: those past the window's end, and about one for starting each chunk."""
+def _effort(window: int, unroll: int) -> int:
+    """The taps of all chunks, and about one more for starting each."""
     return ceil_div(window, unroll) * (unroll + 1)
 
 
@@ -37,10 +36,14 @@ class RegisterTile(Tile):
         # Otherwise a few rows, so that a tile's rows still share what they read.
         most = 64 // columns // height.down * height.down
         if height.window * columns > 125 and most > 1:
-            rows.append(min(range(most, 1, -height.down), key=lambda n: _waste(height.window, n)))
+            rows.append(min(range(most, 1, -height.down), key=lambda n: _effort(height.window, n)))
+        chunks = [(n, columns) for n in rows]
+        if width.window > 33 and height.window == 1:
+            wider = range(columns + 8 * width.down, 41, 8 * width.down)
+            chunks += [(1, n) for n in sorted(wider, key=lambda n: _effort(width.window, n))[:1]]
         longest = 32 if form.rank == 1 and width.window > 8 else 16
         # Sparse windows that are too wide for any tile are still served, a tap at a time.
-        for unrolls in ([(n, columns) for n in rows], [(1, columns)], [(1, 1)]):
+        for unrolls in (chunks, [(1, columns)], [(1, 1)]):
             yield [
                 Shape(vector, tile_h, tile_w, unroll_h, unroll_w)
                 for vector, (unroll_h, unroll_w) in product((1, 2, 4, 8), unrolls)
@@ -50,11 +53,6 @@ class RegisterTile(Tile):
                 )
                 for tile_w in width.sides(unroll_w, longest)
             ]
-
-    def check(self) -> None:
-        super().check()
-        if self.shape.paired:
-            raise Unavailable("has no band to pair channels in")
 
     @property
     def products(self) -> int:
@@ -98,8 +96,10 @@ class RegisterTile(Tile):
         reads *= ceil_div(self.vector * ITEM_BYTES[self.form.dtype], 16)
         widening = self.vector * (self.form.dtype != "float32")
         halo = max(0, width.span - width.tile * width.up // width.down) * (width.periods > 1)
+        # Any column of a chunk may be the one that leaves the source.
+        checked = min(column_count, halo) if width.chunks == 1 else 3 * column_count
         chunk = len(rows) * len(columns) * self.vector + reads + 24.0
-        chunk += row_count * (column_count * widening + min(column_count, halo) / grains[0] + 3)
+        chunk += row_count * (column_count * widening + checked / grains[0] + 3)
         positions, steps = self.size / self.vector, self.steps
         accesses = positions / grains[1]
         padded = height.padded_share if height.periods > 1 else 0

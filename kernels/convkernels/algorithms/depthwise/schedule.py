@@ -39,8 +39,6 @@ class Parameters(NamedTuple):
     tile_w: int
     unroll_h: int
     unroll_w: int
-    paired: int
-    """Whether a band takes two channels at once. See banded_tile.cuh."""
     channels: int
     """Channels a block."""
     box_n: int
@@ -97,7 +95,7 @@ class Schedule:
             raise Unavailable("has no result to buffer")
         if not schedule.fits:
             raise Unavailable("needs more threads or registers than a block has")
-        if schedule.box_count >= 2**30 or tile.channels * form.taps * prod(tile.fans) >= 2**31:
+        if schedule.box_count >= 2**30 or views["w"].size >= 2**31:
             raise Unavailable("counts boxes and taps in 32 bits")
         return schedule
 
@@ -205,7 +203,9 @@ class Schedule:
         p = self.parameters
         if self.form.result == "w":
             stage = source.shared_bytes + tiled.shared_bytes
-            return max(p.stages * stage, self.tile.handing_in_bytes(self.threads))
+            # A bias gradient has up to eight sums in each thread.
+            adding_up = max(self.tile.handing_in_bytes(self.threads), 32 * self.threads)
+            return max(p.stages * stage, adding_up)
         filters = 4 * self.lanes * self.tile.filter_pitch
         return p.stages * source.shared_bytes + p.buffered * tiled.shared_bytes + filters
 

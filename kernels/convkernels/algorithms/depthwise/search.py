@@ -57,7 +57,7 @@ def neighbours(schedule: Schedule, gpu: cost.Gpu) -> list[Parameters]:
 def _traits(estimate: Estimate) -> set[object]:
     p = estimate.schedule.parameters
     size = round(log2(prod(estimate.schedule.box_size) * p.channels))
-    tile = {p.shape, ("tile", p.tile_h, p.tile_w), ("vector", p.vector, p.paired)}
+    tile = {p.shape, ("tile", p.tile_h, p.tile_w), ("vector", p.vector)}
     return {*tile, ("staging", p.stages, p.buffered), ("channels", p.channels), ("size", size)}
 
 
@@ -98,8 +98,7 @@ def _tiles(kind: type[Tile], form: Form) -> list[Tile]:
         work = tile.work(grains)
         count = prod(sweep.periods * sweep.interleaved for sweep in tile.sweeps) / tile.vector
         each = work.instructions + 3 * work.products + 2 * (work.source_reads + work.tile_accesses)
-        lanes = tile.vector, tile.shape.paired
-        sort = lanes, round(log2(work.code)), tile.registers > 128, grains[0] > 1
+        sort = tile.vector, round(log2(work.code)), tile.registers > 128, grains[0] > 1
         classes.setdefault(sort, []).append(
             (count * each * (1 + tile.registers / 600 + work.code / 15000), tile)
         )

@@ -25,7 +25,6 @@ class Shape(NamedTuple):
     tile_w: int
     unroll_h: int
     unroll_w: int
-    paired: int = 0
 
 
 class Work(NamedTuple):
