@@ -119,7 +119,10 @@ def test_declines_with_the_reason(key, reason):
         ("wgrad.bf16.nhwc.i64x40x56x56.f40x40x3x3.p1", True),
         ("dgrad.f16.nchw.i32x96x30x30.f96x12x3x3.p1.g8", True),
         ("fwd.bf16.nhwc.i64x48x56x56.f192x48x1x1", False),
-        ("fwd.bf16.nhwc.i64x128x28x28.f128x128x3x3.p1", False),
+        ("fwd.bf16.nhwc.i64x128x28x28.f256x128x3x3.s2.p1", False),
+        ("fwd.bf16.nhwc.i32x144x24x24.f144x144x3x3.p1", True),
+        ("fwd.bf16.nhwc.i2x112x32x40x40.f112x112x3x3x3.p1", True),
+        ("wgrad.bf16.nhwc.i8x256x96x96.f256x256x3x3.p1", True),
     ],
 )
 def test_promises_only_where_the_libraries_leave_room(key, promising):

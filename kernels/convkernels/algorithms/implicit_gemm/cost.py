@@ -16,39 +16,40 @@ class Rates(NamedTuple):
     """
 
     cycles_per_us: float = 1700
-    launch_us: float = 3.9
-    mma: float = 1.37
-    group_mma: float = 0.63
-    batch: float = 140
-    restart: float = 93
+    launch_us: float = 3.8
+    mma: float = 1.44
+    group_mma: float = 0.62
+    batch: float = 130
+    restart: float = 97
     """What a batch takes at least, and what a warpgroup leaves unused between two."""
-    staged: float = 0.78
-    pipe: float = 0.86
-    lookup: float = 0.79
-    narrow: float = 1.92
-    instruction: float = 0.13
-    copy_instructions: float = 20
-    alone: float = 2.1
+    staged: float = 0.59
+    pipe: float = 0.88
+    lookup: float = 0.86
+    narrow: float = 1.32
+    instruction: float = 0.15
+    copy_instructions: float = 18
+    alone: float = 2.4
     """Between the instructions of one warp."""
     l2_byte: float = 0.014
-    read: float = 1.85
-    write: float = 2.1
-    ragged: float = 3.2
-    trip: float = 960
-    barrier: float = 54
-    drain_byte: float = 0.018
-    exposed_2: float = 0.33
-    exposed_3: float = 0.15
+    read: float = 1.98
+    write: float = 3.0
+    ragged: float = 1.77
+    trip: float = 750
+    barrier: float = 65
+    drain_byte: float = 0.025
+    exposed_2: float = 0.3
+    exposed_3: float = 0.14
     """The share of a `trip` that each item waits, at a depth of two and at a greater one."""
-    exposed_byte: float = 0.045
+    exposed_byte: float = 0.047
     """For each byte of an item, besides its `trip`."""
-    end_byte: float = 0.014
-    memory: float = 0.85
-    overlap: float = 2.3
-    memory_overlap: float = 2.4
+    end_byte: float = 0.018
+    """For each byte of a block's first item and last results."""
+    memory: float = 0.89
+    overlap: float = 2.4
+    memory_overlap: float = 2.6
     """The powers with which `_longest` joins an SM's units, and the SMs with the memory bus."""
-    second_launch_us: float = 2.2
-    second_byte_us: float = 3e-07
+    second_launch_us: float = 2.9
+    second_byte_us: float = 2e-07
 
 
 RATES = Rates()
@@ -175,12 +176,13 @@ def rival_us(form: Form, target: Target) -> float:
         # A copy makes patches a matrix.
         return LAUNCH_US + time_us + 2 * pass_us + 4
     if form.taps > 1:
-        # Their tiles take channels by 64, and are slower where they take no more than that.
-        waste = prod(64 * ceil_div(count, 64) / count for count in channels)
+        # Their tiles are 64, 128 or 192 channels wide, and the narrowest are slow.
+        grains = [(count, 64 if count <= 192 else 128) for count in channels]
+        waste = prod(grain * ceil_div(count, grain) / count for count, grain in grains)
         waste *= 1.7 if min(channels) <= 64 else 1.15
         arithmetic_us = form.flops / target.tensor_tflops / 1e6 * form.views()["w"].item_bytes / 2
         time_us = max(1.2 * time_us, arithmetic_us * waste)
-        time_us += 8 * (form.result == "w")
+        time_us += 12 if form.result == "w" else 2
     elif form.result == "w":
         time_us = (1.3 if planes else 1.1) * time_us + 4
     if strided and form.result == "x":

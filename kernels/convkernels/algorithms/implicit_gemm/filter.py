@@ -24,7 +24,7 @@ _WIDEST = 16
 _IN_FLIGHT, _MAX_THREADS = 9, 256
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class FilterKnobs(Knobs):
     teams: int = knob(1, 16)
     """Sets of warps that share out a tile's pixels."""

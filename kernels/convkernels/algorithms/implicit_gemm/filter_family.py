@@ -59,15 +59,17 @@ class FilterLayer(Layer[FilterKnobs]):
                 knobs = plain.but(octets=octets, warp_rows=down, rows=rows, groups=groups)
                 knobs = knobs.but(warp_columns=across, columns=columns)
                 knobs = knobs.but(teams=max(1, 8 // (team * groups)))
-                for capacity in (16, 64, 256) if (octets, down, rows) == splits[-1] else (64, 256):
+                least = (16, 64) if (octets, down, rows) == splits[-1] else (64,)
+                for capacity in (*least, 256 if knobs.teams < 4 else 512):
                     yield from self._resized(knobs, capacity)
             stack = self.axes[1].window if slide else 1
             if not self.has_warpgroups or self.channels * stack < 24:
                 continue
-            widths = {evenly(ceil_div(self.channels, 8), most // stack) for most in (16, 28)}
+            eights = ceil_div(self.channels, 8)
+            widths = {evenly(eights, most // stack) for most in (8 if stack == 1 else 28, 16)}
             for (octets, down, rows), columns in product(self.row_splits(fold, slide, 1), widths):
                 knobs = plain.but(octets=octets, warp_rows=down, rows=rows, teams=max(1, 8 // down))
-                knobs = knobs.but(columns=min(columns, 16), blocks=1, loaders=4, warpgroups=1)
+                knobs = knobs.but(columns=columns, blocks=1, loaders=4, warpgroups=1)
                 for capacity in (64, 256):
                     yield from self._resized(knobs, capacity)
 

@@ -28,7 +28,7 @@ def knob(least: int, most: int, step: int = 1) -> Any:
     return field(default=least, metadata={"values": range(least, most + 1, step)})
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Knobs:
     tile_n: int = knob(1, 2048)
     tile_d: int = knob(1, 2048)
@@ -62,8 +62,11 @@ class Knobs:
     def block_columns(self) -> int:
         return 8 * self.warp_columns * self.columns
 
+    def numbers(self) -> tuple[int, ...]:
+        return tuple(vars(self).values())
+
     def but(self, **changes: int) -> Self:
-        # Ten times as fast as dataclasses.replace, and a search makes thousands.
+        # A search makes thousands, and dataclasses.replace would set each field in turn.
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), **changes)
         return changed

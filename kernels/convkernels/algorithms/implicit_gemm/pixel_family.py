@@ -50,12 +50,15 @@ class PixelLayer(Layer[PixelKnobs]):
             yield from product([knobs], (1, 2, 4, 7) if image.slides else (1, 2, 4))
         yield plain.but(units=min(chunked), depth=1, weights=1), 1
         if self.has_warpgroups and self.channels >= 24:
-            columns = evenly(ceil_div(self.channels, 8), 16)
+            # A long window's weights leave room for fewer columns, and so do many phases' sums.
+            most = max(4, min(16, 256 // image.taps, 32 // len(image.phase_taps)))
+            columns = evenly(ceil_div(self.channels, 8), most)
             wide = plain.but(warp_rows=8, columns=columns, loaders=4, warpgroups=1)
-            chunked = {image.units} if fold else {min(image.units, most) for most in (2, 4, 8)}
-            for units, weights, relief in product(chunked, modes, (0, 1)):
-                knobs = wide.but(units=units, weights=weights, relief=relief)
-                yield from product([knobs], (1, 2, 4))
+            load = image.taps * prod(reach.step for reach in image.reaches)
+            sizes = (1, 2) if load > 40 else (2, 4, 8)
+            chunked = {image.units} if fold else {min(image.units, size) for size in sizes}
+            for units, weights in product(chunked, modes):
+                yield from product([wide.but(units=units, weights=weights)], (1, 2, 4))
 
     def _resized(
         self, knobs: PixelKnobs, rows: int, row_tiles: int, count: int = 1

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from convkernels.algorithms.implicit_gemm.pixel_family import PixelLayer
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class PixelKnobs(Knobs):
     units: int = knob(1, 256)
     """Of each group's summed channels, at a time."""
