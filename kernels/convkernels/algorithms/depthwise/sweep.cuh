@@ -54,8 +54,11 @@ struct Sweep {
   // The chunk of a tile's `visit`-th visit.
   INLINE static uint32 visited(int origin, uint32 visit) {
     if constexpr (VISITS == CHUNKS) return visit;
-    const int skipped = -floor_div(origin * UP + OFFSET + REACH, UNROLL * DILATION);
-    return max(0, min(skipped, CHUNKS - VISITS)) + visit;
+    // Not a clamp of the quotient: CUDA 13.0 fuses that with a later test for the last chunk into
+    // one instruction, whose predicate is wrong on Hopper.
+    constexpr int STEP = UNROLL * DILATION;
+    const uint32 skipped = uint32(max(STEP - 1 - (origin * UP + OFFSET + REACH), 0)) / STEP;
+    return min(skipped, uint32(CHUNKS - VISITS)) + visit;
   }
 
   // The source position, from `first` and in SPACINGs, where a position meets a tap; -1 if none.
