@@ -16,13 +16,7 @@ from convtune.api.metrics import Metrics
 from convtune.api.tokens import Tokens
 from convtune.schemas.requests import Wishes
 from convtune.settings import Settings
-from convtune.store import (
-    DatabaseDown,
-    Platform,
-    Store,
-    StoredBan,
-    UnknownDevice,
-)
+from convtune.store import DatabaseDown, Platform, Store, StoredBan, UnknownDevice
 
 POLL_S = 0.25
 

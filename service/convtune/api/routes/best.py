@@ -24,10 +24,7 @@ from convtune.api.reading import (
     take_any_layout,
 )
 from convtune.api.service import Service
-from convtune.schemas import (
-    requests,
-    responses,
-)
+from convtune.schemas import requests, responses
 from convtune.workloads import Defaults, Layer, expand
 from convtune.workloads.model import MAX_LAYERS
 

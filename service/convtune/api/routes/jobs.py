@@ -11,18 +11,10 @@ from fastapi import APIRouter, Path, Request, Response
 
 from convtune.api.errors import not_found
 from convtune.api.openapi import PROBLEMS_BODY, takes
-from convtune.api.reading import (
-    no_query,
-    parse_json,
-    read_body,
-    read_query,
-)
+from convtune.api.reading import no_query, parse_json, read_body, read_query
 from convtune.api.service import Service
 from convtune.api.submission import submit
-from convtune.schemas import (
-    requests,
-    responses,
-)
+from convtune.schemas import requests, responses
 from convtune.store import DatabaseDown, Job
 from convtune.workloads import expand
 

@@ -12,10 +12,7 @@ from convkernels.vocabulary import AnyDtype, AnyLayout, AnyOp
 from convtune.api.openapi import takes
 from convtune.api.reading import no_query, read_query
 from convtune.api.service import Service
-from convtune.schemas import (
-    requests,
-    responses,
-)
+from convtune.schemas import requests, responses
 from convtune.store import Sort, devices_of, pick_platform
 
 router = APIRouter(tags=["listings"])

@@ -15,18 +15,9 @@ from convtune.api.checks import check_variant
 from convtune.api.chooser import Chooser
 from convtune.api.errors import not_found
 from convtune.api.openapi import EXAMPLE, json_body, reference, takes
-from convtune.api.reading import (
-    Model,
-    no_query,
-    parse_body,
-    read_body,
-    read_query,
-)
+from convtune.api.reading import Model, no_query, parse_body, read_body, read_query
 from convtune.api.service import Service
-from convtune.schemas import (
-    requests,
-    responses,
-)
+from convtune.schemas import requests, responses
 from convtune.store import Pin, Store, StoredBan, pick_platform
 
 router = APIRouter(tags=["pins and bans"])

@@ -32,13 +32,7 @@ from convtune.api.reading import (
     read_body,
 )
 from convtune.api.service import Service
-from convtune.schemas import (
-    ALGORITHM_HEADER,
-    SAFETENSORS,
-    TIME_HEADER,
-    requests,
-    responses,
-)
+from convtune.schemas import ALGORITHM_HEADER, SAFETENSORS, TIME_HEADER, requests, responses
 from convtune.settings import Settings
 from convtune.worker.link import Reply, run_on
 from convtune.worker.protocol import RunFailed, RunOrder

@@ -9,10 +9,7 @@ from fastapi.responses import StreamingResponse
 from convtune.api.openapi import BINARY, FILE_BODY, takes
 from convtune.api.reading import chunks_of, no_query
 from convtune.api.service import Service
-from convtune.schemas import (
-    JSON_LINES,
-    responses,
-)
+from convtune.schemas import JSON_LINES, responses
 
 router = APIRouter(tags=["moving data"])
 

@@ -14,9 +14,7 @@ from convtune.dashboard.breakdown import Layer, Total, by_family, by_layout, lay
 from convtune.dashboard.downloads import download
 from convtune.dashboard.formats import TIMES, ratio
 from convtune.dashboard.rendering import PageRoute, asked, render
-from convtune.schemas import (
-    requests,
-)
+from convtune.schemas import requests
 from convtune.store import Job, Store
 
 router = APIRouter(route_class=PageRoute)

@@ -10,9 +10,7 @@ from convkernels.target import Target
 from convtune.api.service import Service
 from convtune.dashboard.formats import hue, ratio
 from convtune.dashboard.rendering import PageRoute, asked, render
-from convtune.schemas import (
-    requests,
-)
+from convtune.schemas import requests
 from convtune.store import Job, Platform, Store, Worker, devices_of, pick_platform
 from convtune.store.reports import Wins
 

@@ -18,10 +18,7 @@ from convtune.dashboard.downloads import download
 from convtune.dashboard.formats import duration, hue, size
 from convtune.dashboard.rendering import PageRoute, asked, render
 from convtune.dashboard.standings import Standing, standings
-from convtune.schemas import (
-    requests,
-    responses,
-)
+from convtune.schemas import requests, responses
 from convtune.store import Platform, Store
 from convtune.store.reports import Winner
 

@@ -15,9 +15,7 @@ from convtune.api.service import Service
 from convtune.dashboard.downloads import download
 from convtune.dashboard.formats import TIMES, utc
 from convtune.dashboard.rendering import PageRoute, asked, render
-from convtune.schemas import (
-    requests,
-)
+from convtune.schemas import requests
 from convtune.store import Sort, Store
 
 router = APIRouter(route_class=PageRoute)

@@ -11,9 +11,7 @@ from convtune.api.service import Service
 from convtune.api.submission import submit
 from convtune.dashboard.pages.results import DTYPES
 from convtune.dashboard.rendering import PageRoute, asked, render
-from convtune.schemas import (
-    requests,
-)
+from convtune.schemas import requests
 from convtune.workloads import expand, files, network, network_names
 
 router = APIRouter()
