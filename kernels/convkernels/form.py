@@ -159,6 +159,11 @@ class Form:
         return depth, height, width
 
     @property
+    def pointwise(self) -> bool:
+        """Whether each position of y meets only the same one of x."""
+        return all(axis == Axis(axis.x, axis.x) for axis in self.axes)
+
+    @property
     def taps(self) -> int:
         return prod(self.along("window"))
 

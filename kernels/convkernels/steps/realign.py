@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convkernels.steps.division import evenly
 from convkernels.steps.walk import Loop, needs_wide_index, turns, vector_width, walk_fields
 from convkernels.view import ALIGNMENT, View
 
@@ -78,15 +79,9 @@ def _tile(source: View, target: View, along: Loop, across: Loop) -> _Tile | None
         return None
     if row_step == length and rows * length <= room:
         all_fit = across.size * length <= room
-        rows = across.size if all_fit else _evenly(across.size, room // length, rows)
+        rows = across.size if all_fit else evenly(across.size, room // length, rows)
         return _Tile(rows, length, length, 0) if length % vector else None
     if row_step % sector == 0 or length < _SHORTEST_LONE_ROW:
         return None
-    run = _evenly(length + sector - 1, room // rows - sector - vector, sector)
+    run = evenly(length + sector - 1, room // rows - sector - vector, sector)
     return _Tile(rows, run, sector + run + row_step % vector, sector)
-
-
-def _evenly(size: int, most: int, multiple: int) -> int:
-    """The shortest multiple that cuts `size` into as few pieces as the longest within `most`."""
-    pieces = -(-size // (most - most % multiple))
-    return -(-size // (pieces * multiple)) * multiple

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from convkernels.algorithms.depthwise import boxes
-from convkernels.algorithms.depthwise.sweep import Sweep, ceil_div
+from convkernels.algorithms.depthwise.sweep import Sweep
 from convkernels.algorithms.depthwise.tile import Pair, Shape, Tile, Work
 from convkernels.errors import Unavailable
 from convkernels.form import Form
+from convkernels.steps.division import ceil_div
 from convkernels.view import View
 
 # Beyond this stride or dilation along a row, a band is nearly all zeros.

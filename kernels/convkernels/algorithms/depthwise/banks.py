@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from convkernels.algorithms.depthwise.boxes import CHANNEL, DEPTH, HEIGHT, WIDTH, Box, Padding
 from convkernels.algorithms.depthwise.schedule import SPOT_AXES, WARP, Schedule, Side
-from convkernels.algorithms.depthwise.sweep import ceil_div
+from convkernels.steps.division import ceil_div
 
 SECTOR_BYTES = 32
 _BANKS, _BANK_BYTES = 32, 4

@@ -5,10 +5,11 @@ from typing import NamedTuple, Self
 from convkernels.algorithms.depthwise import boxes
 from convkernels.algorithms.depthwise.boxes import CHANNEL, WIDTH, Box
 from convkernels.algorithms.depthwise.schedule import Schedule
-from convkernels.algorithms.depthwise.sweep import Sweep, ceil_div
+from convkernels.algorithms.depthwise.sweep import Sweep
 from convkernels.errors import Unavailable
 from convkernels.form import Form
 from convkernels.program import Constant
+from convkernels.steps.division import ceil_div
 from convkernels.view import View
 
 

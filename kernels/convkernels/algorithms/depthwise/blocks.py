@@ -8,8 +8,8 @@ from typing import NamedTuple
 from convkernels.algorithms.depthwise import boxes, cost
 from convkernels.algorithms.depthwise.banks import SECTOR_BYTES
 from convkernels.algorithms.depthwise.schedule import Parameters, Schedule, most_threads
-from convkernels.algorithms.depthwise.sweep import ceil_div
 from convkernels.algorithms.depthwise.tile import MOST_FILTER_BYTES, Tile
+from convkernels.steps.division import ceil_div
 from convkernels.vocabulary import ITEM_BYTES
 
 _MOST_SPOTS, _MOST_LANES = 1024, 384

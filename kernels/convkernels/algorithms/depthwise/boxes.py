@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from convkernels.algorithms.depthwise.sweep import ceil_div
 from convkernels.errors import Unavailable
 from convkernels.form import AXIS_ORDER
 from convkernels.program import Constant
+from convkernels.steps.division import ceil_div
 from convkernels.view import View
 from convkernels.vocabulary import Layout
 

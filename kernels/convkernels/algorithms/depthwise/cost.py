@@ -12,8 +12,8 @@ from typing import NamedTuple, Self
 from convkernels.algorithms.depthwise import banks
 from convkernels.algorithms.depthwise.boxes import CHANNEL, HEIGHT, PIECE_BYTES, WIDTH, Box
 from convkernels.algorithms.depthwise.schedule import WARP, Schedule
-from convkernels.algorithms.depthwise.sweep import ceil_div
 from convkernels.algorithms.depthwise.tile import Pair, Tile, Work
+from convkernels.steps.division import ceil_div
 from convkernels.target import Target
 
 _LINE_BYTES = 128

@@ -6,9 +6,10 @@ from itertools import product
 from math import gcd
 
 from convkernels.algorithms.depthwise import boxes
-from convkernels.algorithms.depthwise.sweep import Sweep, ceil_div
+from convkernels.algorithms.depthwise.sweep import Sweep
 from convkernels.algorithms.depthwise.tile import MOST_FILTER_BYTES, Pair, Shape, Tile, Work
 from convkernels.form import Form
+from convkernels.steps.division import ceil_div
 from convkernels.view import View
 from convkernels.vocabulary import ITEM_BYTES
 

@@ -16,10 +16,11 @@ from convkernels.algorithms.depthwise.boxes import (
     Box,
     Padding,
 )
-from convkernels.algorithms.depthwise.sweep import Sweep, ceil_div
+from convkernels.algorithms.depthwise.sweep import Sweep
 from convkernels.algorithms.depthwise.tile import Shape, Tile
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
+from convkernels.steps.division import ceil_div
 from convkernels.view import View
 
 WARP, MAX_THREADS, SM_REGISTERS, SM_THREADS = 32, 1024, 65536, 2048

@@ -3,10 +3,7 @@
 from typing import NamedTuple, Self
 
 from convkernels.form import Axis, Operand
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+from convkernels.steps.division import ceil_div
 
 
 class Sweep(NamedTuple):

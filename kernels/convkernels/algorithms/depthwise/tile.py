@@ -7,9 +7,10 @@ from functools import cached_property
 from math import prod
 from typing import ClassVar, NamedTuple, Self
 
-from convkernels.algorithms.depthwise.sweep import Sweep, ceil_div
+from convkernels.algorithms.depthwise.sweep import Sweep
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Operand
+from convkernels.steps.division import ceil_div
 from convkernels.view import View
 
 # Beyond these a kernel takes too long to compile, or cannot keep its tile in registers.

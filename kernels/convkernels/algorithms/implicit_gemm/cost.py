@@ -3,9 +3,10 @@
 from math import gcd, prod
 from typing import NamedTuple
 
-from convkernels.algorithms.implicit_gemm.geometry import ceil_div, has_warpgroups
+from convkernels.algorithms.implicit_gemm.geometry import has_warpgroups
 from convkernels.floor import LAUNCH_US, floor_us
 from convkernels.form import Form
+from convkernels.steps.division import ceil_div
 from convkernels.target import Target
 
 

@@ -1,11 +1,12 @@
 """A block's threads, their registers and the stages between them, as pipeline.cuh runs them."""
 
 from convkernels.algorithms.implicit_gemm.cost import Schedule, Work
-from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, ceil_div
+from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES
 from convkernels.algorithms.implicit_gemm.layer import Knobs
 from convkernels.algorithms.implicit_gemm.patch import Movers
 from convkernels.errors import Unavailable
 from convkernels.program import Constant
+from convkernels.steps.division import ceil_div
 from convkernels.target import Target
 
 _REGISTERS_PER_SM, _THREADS_PER_SM, _RESERVED_SHARED_BYTES = 2**16, 1536, 1024

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 from convkernels.algorithms.implicit_gemm.cost import Demand, Work
 from convkernels.algorithms.implicit_gemm.crew import Crew, movers_of, sum_registers
-from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, ceil_div
+from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES
 from convkernels.algorithms.implicit_gemm.layer import Knobs, knob
 from convkernels.algorithms.implicit_gemm.patch import patch_of
 from convkernels.errors import Unavailable
 from convkernels.program import Constant, Kernel, Program
+from convkernels.steps.division import ceil_div
 from convkernels.steps.sums import bias_gradient
 
 if TYPE_CHECKING:

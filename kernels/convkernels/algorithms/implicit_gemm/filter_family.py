@@ -6,11 +6,12 @@ from itertools import product
 from math import prod
 
 from convkernels.algorithms.implicit_gemm.filter import FilterKnobs, FilterTiling
-from convkernels.algorithms.implicit_gemm.geometry import Image, Tile, ceil_div, evenly
+from convkernels.algorithms.implicit_gemm.geometry import Image, Tile
 from convkernels.algorithms.implicit_gemm.layer import Layer
 from convkernels.algorithms.implicit_gemm.search import TiledAlgorithm
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form, Views
+from convkernels.steps.division import ceil_div, evenly
 from convkernels.target import Target
 
 _CAPACITIES = (16, 32, 64, 128, 256, 512, 1024)

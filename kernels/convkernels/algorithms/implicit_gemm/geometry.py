@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form
 from convkernels.problem import MAX_EXTENT
+from convkernels.steps.division import ceil_div, evenly
 from convkernels.target import Target
 from convkernels.view import View
 
@@ -20,10 +21,6 @@ _MAX_SLIDE = 7
 
 Tile = tuple[int, int, int, int]
 """Positions along batch, depth, height and width."""
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Reach(NamedTuple):
@@ -254,11 +251,6 @@ def tiles_of(image: Image, capacity: int, multiple: int = 1) -> Iterator[Tile]:
             n -= n % (multiple // gcd(multiple, w * h * d))
             if n:
                 yield n, d, h, w
-
-
-def evenly(size: int, limit: int) -> int:
-    """The smallest piece that cuts `size` into as few pieces as `limit` does."""
-    return ceil_div(size, ceil_div(size, limit))
 
 
 def column_splits(channels: int) -> list[tuple[int, int]]:

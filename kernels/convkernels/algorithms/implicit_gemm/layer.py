@@ -11,7 +11,6 @@ from convkernels.algorithms.implicit_gemm.geometry import (
     MAX_FOLDED,
     Image,
     Tile,
-    ceil_div,
     column_splits,
     flatten,
     has_warpgroups,
@@ -21,6 +20,7 @@ from convkernels.algorithms.implicit_gemm.patch import best_tiles
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
 from convkernels.program import Constant, Program
+from convkernels.steps.division import ceil_div
 from convkernels.target import Target
 
 

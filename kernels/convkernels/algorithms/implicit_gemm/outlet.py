@@ -3,15 +3,9 @@
 from math import gcd, prod
 
 from convkernels.algorithms.implicit_gemm.cost import Runs, Work
-from convkernels.algorithms.implicit_gemm.geometry import (
-    UNIT_BYTES,
-    Image,
-    Tile,
-    ceil_div,
-    is_planar,
-    widest,
-)
+from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Image, Tile, is_planar, widest
 from convkernels.program import Constant
+from convkernels.steps.division import ceil_div
 from convkernels.target import Target
 from convkernels.view import View
 

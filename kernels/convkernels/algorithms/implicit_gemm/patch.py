@@ -5,14 +5,9 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from convkernels.algorithms.implicit_gemm.cost import Runs, Work
-from convkernels.algorithms.implicit_gemm.geometry import (
-    UNIT_BYTES,
-    Image,
-    Tile,
-    ceil_div,
-    tiles_of,
-)
+from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Image, Tile, tiles_of
 from convkernels.errors import Unavailable
+from convkernels.steps.division import ceil_div
 
 _MAX_VECTOR, _MAX_RUN = 4, 12
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import product
 from math import prod
 
-from convkernels.algorithms.implicit_gemm.geometry import ceil_div, evenly
 from convkernels.algorithms.implicit_gemm.layer import Layer
 from convkernels.algorithms.implicit_gemm.outlet import Result
 from convkernels.algorithms.implicit_gemm.pixels import PixelKnobs, PixelTiling, stacks
@@ -12,6 +11,7 @@ from convkernels.algorithms.implicit_gemm.search import TiledAlgorithm
 from convkernels.algorithms.implicit_gemm.weights import Filter
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
+from convkernels.steps.division import ceil_div, evenly
 from convkernels.target import Target
 from convkernels.vocabulary import FLOATS
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from convkernels.algorithms.implicit_gemm.cost import Demand, Work
 from convkernels.algorithms.implicit_gemm.crew import Crew, movers_of, sum_registers
-from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile, ceil_div
+from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Tile
 from convkernels.algorithms.implicit_gemm.layer import Knobs, knob
 from convkernels.algorithms.implicit_gemm.outlet import Outlet
 from convkernels.algorithms.implicit_gemm.patch import patch_of
@@ -15,6 +15,7 @@ from convkernels.algorithms.implicit_gemm.steps import Steps
 from convkernels.algorithms.implicit_gemm.weights import GATHER_REGISTERS, Share, Weights
 from convkernels.errors import Unavailable
 from convkernels.program import Constant, Kernel, Program
+from convkernels.steps.division import ceil_div
 from convkernels.steps.epilogue import epilogue_arguments, epilogue_constants
 
 if TYPE_CHECKING:

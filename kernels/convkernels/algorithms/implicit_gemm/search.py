@@ -12,7 +12,7 @@ from convkernels.algorithms.implicit_gemm.geometry import has_warpgroups, merged
 from convkernels.algorithms.implicit_gemm.layer import Knobs, Layer
 from convkernels.errors import Unavailable
 from convkernels.floor import floor_us
-from convkernels.form import Axis, Form, Views
+from convkernels.form import Form, Views
 from convkernels.program import Program
 from convkernels.target import Target
 from convkernels.variant import Attribute, Variant
@@ -48,9 +48,8 @@ class TiledAlgorithm(Algorithm):
 
     def attributes(self, form: Form, variant: Variant) -> set[Attribute]:
         # Padding is multiplied as zeros, and so is the rest of a filter gradient's last tile.
-        pointwise = all(axis == Axis(axis.x, axis.x) for axis in form.axes)
         unpadded = form.result == "y" and all(a.pad <= 0 and a.pad_after <= 0 for a in form.axes)
-        if (pointwise or unpadded) and merged_groups(form) == 1:
+        if (form.pointwise or unpadded) and merged_groups(form) == 1:
             return {"reproducible"}
         return {"reproducible", "spreads_nonfinite"}
 

@@ -4,10 +4,11 @@ from math import prod
 from typing import NamedTuple
 
 from convkernels.algorithms.implicit_gemm.cost import Work
-from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Image, ceil_div, widest
+from convkernels.algorithms.implicit_gemm.geometry import UNIT_BYTES, Image, widest
 from convkernels.errors import Unavailable
 from convkernels.program import Constant, Program
 from convkernels.steps.copy import copy
+from convkernels.steps.division import ceil_div
 from convkernels.steps.move import Bound
 from convkernels.view import View
 

@@ -21,7 +21,7 @@ from convkernels.algorithms.products.windows import (
     unfolded,
 )
 from convkernels.errors import Unavailable
-from convkernels.form import Axis, Form, Views
+from convkernels.form import Form, Views
 from convkernels.program import Program
 from convkernels.steps.copy import clear, copy
 from convkernels.steps.finish import finish, place_for_sums, sum_dtype
@@ -78,14 +78,10 @@ class PlanarGemm(Algorithm):
             planar.towards_pixels()
 
 
-def _is_pointwise(form: Form) -> bool:
-    return all(axis == Axis(axis.x, axis.x) for axis in form.axes)
-
-
 def _length(form: Form) -> int:
     """If no factor is read where it lies, samples are spaced out for the widest copies."""
     pixels = prod(form.along("y"))
-    in_place = (form.result != "y" or _is_pointwise(form)) and pixels % 2 == 0
+    in_place = (form.result != "y" or form.pointwise) and pixels % 2 == 0
     return pixels if in_place else pixels + -pixels % 8
 
 
@@ -98,22 +94,22 @@ def _can_beat_cublas(form: Form) -> bool:
         partial_bytes = 4 * form.batch * prod(form.shape("w")) if form.result == "w" else 0
         return form != form.linear() or 8 * partial_bytes > form.nbytes
     if pixels % 2 == 0:
-        return _is_pointwise(form)
-    return _is_pointwise(form) and form.result != "w" and narrowest <= _MOST_CHANNELS_IF_ODD
+        return form.pointwise
+    return form.pointwise and form.result != "w" and narrowest <= _MOST_CHANNELS_IF_ODD
 
 
 class _Planar:
     def __init__(self, program: Program, form: Form, views: Views, tiling: Tiling) -> None:
         self.program, self.form, self.views, self.tiling = program, form, views, tiling
         self.pixels, self.terms = prod(form.along("y")), form.x_per_group * form.taps
-        self.pointwise, self.length = _is_pointwise(form), _length(form)
+        self.length = _length(form)
         self.w = views["w"].flip(2, 3, 4) if form.flip else views["w"]
 
     def towards_pixels(self) -> None:
         program, form, views = self.program, self.form, self.views
         weights = self._factor(self.w.broadcast(0), 1, self.terms + -self.terms % 2)
         source = self._windows() if form.result == "y" else self._factor(views["y"], 1, self.length)
-        if form.result == "x" and not self.pointwise:
+        if form.result == "x" and not form.pointwise:
             dtype = sum_dtype(form) if folds_by_copy(form) else "float32"
             columns = self._temporary(dtype, form.batch, self.terms, self.pixels)
             operands = weights, source, Lines(columns, self.length)
@@ -156,7 +152,7 @@ class _Planar:
             bias_gradient(program, form, views)
 
     def _windows(self) -> Lines:
-        if self.pointwise:
+        if self.form.pointwise:
             return self._factor(self.views["x"], 1, self.length)
         view, bounds = unfolded(self.form, self.views["x"])
         order = (1, 5, 6, 7, 8, 2, 3, 4)

@@ -13,7 +13,7 @@ from convkernels.algorithms.products.sequence_pixels import PixelTiles
 from convkernels.algorithms.products.sequence_tiles import CHUNK, Tiles
 from convkernels.algorithms.products.windows import reads_padding
 from convkernels.errors import Unavailable
-from convkernels.form import Axis, Form, Views
+from convkernels.form import Form, Views
 from convkernels.program import Argument, Constant, Kernel, Program
 from convkernels.steps.copy import copy
 from convkernels.steps.epilogue import epilogue_arguments, epilogue_constants
@@ -85,7 +85,7 @@ def _tiles(form: Form, target: Target, columns: int, group: int) -> PixelTiles |
 def _pays(form: Form) -> bool:
     """Short lines leave tiles empty, and planar_gemm is faster where it reads x as it lies."""
     axis = form.axes[2]
-    plain = axis == Axis(axis.x, axis.x) and axis.x % 2 == 0
+    plain = form.pointwise and axis.x % 2 == 0
     wide = min(form.x_per_group, form.y_per_group) >= _FEWEST_CHANNELS
     return wide and not plain and axis.y >= _FEWEST_PIXELS and axis.stride <= _LONGEST_STRIDE
 

@@ -54,7 +54,7 @@ class BlockPixels(Partnered):
     def inner_form(self, form: Form, variant: Variant) -> Form:
         by, width = variant["by"], form.axes[2]
         block, axes = by * width.stride, form.axes[:2]
-        if all(axis == Axis(axis.x, axis.x) for axis in form.axes):
+        if form.pointwise:
             # A pointwise layer's rows run on into each other.
             pixels = prod(form.along("x"))
             axes, width = (Axis(), Axis()), Axis(pixels, pixels)
