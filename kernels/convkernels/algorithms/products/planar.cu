@@ -139,7 +139,7 @@ INLINE void multiply(Shared& shared, int warpgroup, Result* __restrict__ c,
 
 extern "C" __global__ void CLUSTERED __launch_bounds__(128 * WARPGROUPS + LOADERS, 1)
     planar(const Element* a, const Element* b, Result* __restrict__ c, float* __restrict__ row_sums,
-           EPILOGUE_PARAMETERS) {
+           const Bias* bias, const Result* residual, const Scales scales) {
   await_earlier_kernels();
   Shared& shared = *shared_memory<Shared>();
   if (threadIdx.x < STAGES) {

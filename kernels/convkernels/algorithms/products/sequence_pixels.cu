@@ -141,8 +141,8 @@ INLINE void drain(Shared& shared, Bits* __restrict__ result) {
 }
 
 extern "C" __global__ void CLUSTERED __launch_bounds__(MULTIPLIERS + LOADERS + DRAINERS, 1)
-    sequence_pixels(const Bits* source, const Bits* weights,
-                    Bits* __restrict__ result, EPILOGUE_PARAMETERS) {
+    sequence_pixels(const Bits* source, const Bits* weights, Bits* __restrict__ result,
+                    const Bias* bias, const Result* residual, const Scales scales) {
   await_earlier_kernels();
   Shared& shared = *shared_memory<Shared>();
   if (threadIdx.x == 0) shared.written.expect(MULTIPLIERS), shared.drained.expect(DRAINERS);
