@@ -9,9 +9,10 @@ from convkernels.choose import Constraints, choose
 from convkernels.devices.base import Timing
 from convkernels.errors import TooLarge, Unavailable, WrongResult
 from convkernels.form import Form
-from convkernels.measure.pruning import is_futile
+from convkernels.measure.pruning import is_futile, ties_with_baseline
 from convkernels.measure.race import Candidate
 from convkernels.measure.tuner import Tuner, finish
+from convkernels.plan import Plan
 from convkernels.problem import Problem
 from convkernels.result import Description, Result
 from convkernels.variant import Variant
@@ -136,6 +137,23 @@ def test_a_family_that_is_behind_gets_one_slow_build(cpu, install, leader_us, fu
     assert is_futile(FORM, cpu.target, paced(80, SLOW), racing) == futile
     assert not is_futile(FORM, cpu.target, paced(80, SLOW), racing[:1])
     assert not is_futile(FORM, cpu.target, paced(80, 0), racing)
+
+
+@pytest.mark.parametrize(
+    ("us", "workspace", "ties"), [(99, 64, True), (97, 64, False), (99, 0, False), (101, 64, False)]
+)
+def test_a_lead_over_the_baseline_has_to_be_clear_or_save_workspace(us, workspace, ties):
+    baseline, rival = (
+        Candidate(Description(algorithm=paced(t, size)), Plan([], {}, size), t == 100, time_us=t)
+        for t, size in [(100, 64), (us, workspace)]
+    )
+    assert ties_with_baseline(rival, [baseline, rival]) == ties
+    assert not ties_with_baseline(baseline, [baseline, rival])
+
+
+def test_fast_also_climbs_from_a_close_runner_up(tune):
+    assert {180, 190} < statuses(tune([(200, 0, True), (210, 0, True)], "fast")).keys()
+    assert 280 not in statuses(tune([(200, 0, True), (300, 0, True)], "fast"))
 
 
 def test_fast_gives_up_on_nothing_that_leads(tune):

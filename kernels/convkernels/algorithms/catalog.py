@@ -1,6 +1,6 @@
 """Questions about whole variants, inner ones included: which exist, and what each one does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, takewhile
 from typing import NamedTuple
@@ -19,6 +19,9 @@ MAX_REWRITES = 3
 # those pairs count as promising in turn where each has a kernel to compile.
 _INNER_OFFERS, _PROMISING_INNER_OFFERS = 10, 3
 
+Listings = dict[tuple[str, Form], list[Offer]]
+"""The offers of families that need no device, by name and form, for one target."""
+
 
 class Menu(NamedTuple):
     offers: list[Offer]
@@ -33,18 +36,19 @@ def menu(
     on_device: bool = True,
     fast: bool = False,
     only: str | None = None,
+    listings: Listings | None = None,
 ) -> Menu:
     """Every variant on offer, or those of one family. Without the device, none that needs it.
 
     Asking a library for its offers takes time, so `fast` stops after its promising ones, and
-    leaves out the rewrites that are not promising themselves.
+    leaves out the rewrites that are not promising themselves. `listings` are used and added to.
     """
     found = Menu([], {})
     for family in [FAMILIES[only]] if only else FAMILIES.values():
         if target.kind not in family.devices:
             continue
         try:
-            listed = _offers(family, form, target, on_device, MAX_REWRITES, fast)
+            listed = _offers(family, form, target, on_device, MAX_REWRITES, fast, listings)
             offers = list(_promising(family, listed) if fast and family.needs_device else listed)
             if not offers and not (fast and isinstance(family, Rewrite)):
                 raise Unavailable("has no variant for this shape")
@@ -171,12 +175,13 @@ def _offers(
     on_device: bool,
     rewrites_left: int,
     fast: bool = False,
+    listings: Listings | None = None,
 ) -> Iterator[Offer]:
     if family.needs_device and not on_device:
         raise Unavailable("needs the device")
     _check(family, form, target)
     if isinstance(family, Algorithm):
-        offers = enumerate(family.offers(form, target))
+        offers = enumerate(_listed(family, form, target, listings))
         brief = _is_launch_bound(form, target) and not family.needs_device
         yield from (offer for rank, offer in offers if offer.promising or not (brief and rank))
         return
@@ -185,7 +190,9 @@ def _offers(
             continue
         inner_form = family.inner_form(form, outer.variant)
         for inner_family in (f for f in FAMILIES.values() if family.wraps(form, f)):
-            inner = _offers(inner_family, inner_form, target, on_device, rewrites_left - 1, True)
+            inner = _offers(
+                inner_family, inner_form, target, on_device, rewrites_left - 1, True, listings
+            )
             try:
                 best = list(islice(_promising(inner_family, inner), _INNER_OFFERS))
             except Unavailable:
@@ -193,6 +200,16 @@ def _offers(
             for rank, offer in enumerate(best):
                 cheap = rank < _PROMISING_INNER_OFFERS or inner_family.needs_device
                 yield Offer(outer.variant.around(offer.variant), outer.promising and cheap)
+
+
+def _listed(
+    family: Algorithm, form: Form, target: Target, listings: Listings | None
+) -> Iterable[Offer]:
+    if listings is None or family.needs_device:
+        return family.offers(form, target)
+    if (family.name, form) not in listings:
+        listings[family.name, form] = list(family.offers(form, target))
+    return listings[family.name, form]
 
 
 def _lower(

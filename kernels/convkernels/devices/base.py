@@ -1,8 +1,10 @@
 """The interface that every device offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from random import Random
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +15,9 @@ from convkernels.plan import UNSCALED, Plan
 from convkernels.program import Call, Kernel, Launch, Program, Runner, Scales
 from convkernels.target import Target
 from convkernels.variant import Variant
+
+T = TypeVar("T")
+_order = Random(0)
 
 
 class Buffer(NamedTuple):
@@ -26,6 +31,11 @@ class Buffer(NamedTuple):
 class Timing(NamedTuple):
     device_us: float
     host_us: float
+
+
+def shuffled(entrants: Sequence[T]) -> list[T]:
+    """The order for one round of a race. In a fixed one, a place can cost a GPU run 0.8 us."""
+    return _order.sample(entrants, len(entrants))
 
 
 class Device(ABC):
@@ -63,6 +73,10 @@ class Device(ABC):
 
     def compile_ahead(self, kernels: Iterable[Kernel], *, urgent: bool = True) -> None:  # noqa: B027
         """Start compiling in the background, without touching the device."""
+
+    def work_ahead(self, work: Callable[[], T]) -> Future[T]:
+        """Start work that can be pickled in a compiling process. Without one it never starts."""
+        return Future()
 
     def bind(self, launch: Launch) -> Runner:
         raise NotImplementedError(f"{self.target.name} launches no kernels")

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from convkernels.algorithms.catalog import is_slow_to_build, own_kernels
 from convkernels.algorithms.contract import Offer
+from convkernels.choose import INCUMBENT_MARGIN
 from convkernels.errors import Unavailable
 from convkernels.floor import floor_us
 from convkernels.form import Form
@@ -21,6 +22,8 @@ PRUNED = "effort=fast"
 _HOPELESS = {1: 4.0, 2: 2.5, 4: 1.6}
 # A leader this close to the floor is not worth a climb, or a plan that a library has to compile.
 _NEAR_FLOOR = 1.25
+# A runner-up this close to the leader may have the better neighbours.
+_WITHIN_A_CLIMB = 1.15
 
 
 def lineage(variant: Variant) -> str:
@@ -60,12 +63,32 @@ def is_futile(form: Form, target: Target, variant: Variant, racing: Sequence[Can
     return False
 
 
+def worth_climbing(form: Form, target: Target, leaders: Sequence[Candidate]) -> list[Candidate]:
+    best_us = min((leader.time_us for leader in leaders), default=0)
+    if best_us < _NEAR_FLOOR * floor_us(form, target):
+        return []
+    return [leader for leader in leaders if leader.time_us < _WITHIN_A_CLIMB * best_us]
+
+
 def cheap_neighbours(
-    form: Form, target: Target, leader: Candidate, neighbours: Iterable[Variant]
+    form: Form, target: Target, start: Variant, neighbours: Iterable[Variant]
 ) -> list[Variant]:
     """Those that need nothing compiled, such as a library's other tilings."""
-    variant = leader.description.algorithm
-    if leader.time_us < _NEAR_FLOOR * floor_us(form, target) or is_slow_to_build(form, variant):
+    if is_slow_to_build(form, start):
         return []
-    compiled = own_kernels(form, variant, target)
+    compiled = own_kernels(form, start, target)
     return list(takewhile(lambda other: own_kernels(form, other, target) <= compiled, neighbours))
+
+
+def ties_with_baseline(candidate: Candidate, racing: Sequence[Candidate]) -> bool:
+    """Whether its one advantage over cuDNN's first choice is a lead that chance would explain.
+
+    Among dozens of cuDNN's tilings one always has such a lead, and some of them lose 15% on tensors
+    at other addresses.
+    """
+    return any(
+        other.baseline
+        and candidate.time_us < other.time_us
+        and other.beats(candidate, 1 / INCUMBENT_MARGIN)
+        for other in racing
+    )

@@ -1,10 +1,11 @@
 """One tuning of one form: time the offers, race the contenders, verify whatever could win."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from convkernels.algorithms.catalog import (
+    Listings,
     attributes,
     describe,
     lower,
@@ -16,10 +17,18 @@ from convkernels.algorithms.catalog import (
 )
 from convkernels.algorithms.contract import Effort, Offer
 from convkernels.algorithms.registry import FAMILIES
-from convkernels.devices.base import Device
+from convkernels.devices.base import Device, shuffled
 from convkernels.errors import DeviceLost, TooLarge, Unavailable
 from convkernels.form import Form
-from convkernels.measure.pruning import PRUNED, cheap_neighbours, is_futile, lineage, worth_trying
+from convkernels.measure.pruning import (
+    PRUNED,
+    cheap_neighbours,
+    is_futile,
+    lineage,
+    ties_with_baseline,
+    worth_climbing,
+    worth_trying,
+)
 from convkernels.measure.race import Candidate, contenders, fastest_first, row
 from convkernels.measure.verify import Verifier
 from convkernels.plan import Plan
@@ -31,7 +40,7 @@ from convkernels.variant import Variant
 _SLUGGISH_US, _SLUGGISH_FACTOR = 50_000, 10
 _SINGLE_RUN_US = 1_000
 # How many of the leaders have their neighbours tried, in each round.
-_CLIMBERS = {"fast": [1], "full": [2, 2, 2]}
+_CLIMBERS = {"fast": [2], "full": [2, 2, 2]}
 # Time limits: see docs/measuring.md.
 _SLOWEST_SHARE_OF_PEAK = 1 / 300
 _LOADING_S, _MOST_LEADER_TIMES = 10, 100
@@ -54,14 +63,15 @@ class Search:
         form: Form,
         effort: Effort,
         settled: Sequence[Result],
-        programs: Mapping[Variant, Program],
+        listings: Listings,
         patience_s: float,
     ) -> None:
-        """`settled` variants are not tried again. `programs` were lowered ahead."""
+        """`settled` variants are not tried again. `listings` were made ahead."""
         self.rows: dict[Variant, Result] = {}
         self._device, self._form, self._effort = device, form, effort
         self._settled = {result.algorithm: result for result in settled}
-        self._programs = dict(programs)
+        self._listings = listings
+        self._programs: dict[Variant, Program] = {}
         self._patience_s = patience_s
         gflops, gbps = device.target.fma_tflops * 1e3, device.target.bandwidth_gbps
         self._peak_s = (form.flops / gflops + form.nbytes / gbps) / 1e9
@@ -97,14 +107,14 @@ class Search:
 
     def _list(self) -> Generator[Attempt, None, list[Offer]]:
         """A family at a time, so that a crash in cuDNN's heuristics costs only that family."""
-        target, offers = self._device.target, []
+        target, fast, offers = self._device.target, self._effort == "fast", []
         for name in FAMILIES:
             family = Variant.of(name)
             before = self._settled.get(family)
             if before and before.status in ("failed", "timeout"):
                 continue
             yield Attempt(outline(family, target), self._limit_s(runs=0))
-            found = menu(self._form, target, fast=self._effort == "fast", only=name)
+            found = menu(self._form, target, fast=fast, only=name, listings=self._listings)
             offers += found.offers
             if found.declined and not before:
                 self._note(family, "unavailable", found.declined[name])
@@ -146,15 +156,16 @@ class Search:
 
     def _refine(self) -> Steps:
         """Climb from each of the leading variants through the neighbours that its family names."""
-        form, target = self._form, self._device.target
+        form, target, fast = self._form, self._device.target, self._effort == "fast"
         for climbers in _CLIMBERS[self._effort]:
             yield Attempt(None, self._limit_s(runs=0))
             wanted: list[Variant] = []
-            for leader in fastest_first(self._racing)[:climbers]:
+            leaders = fastest_first(self._racing)[:climbers]
+            for leader in worth_climbing(form, target, leaders) if fast else leaders:
                 with suppress(Unavailable):
-                    around = neighbours(form, leader.description.algorithm, target)
-                    fast = self._effort == "fast"
-                    wanted += cheap_neighbours(form, target, leader, around) if fast else around
+                    start = leader.description.algorithm
+                    around = neighbours(form, start, target)
+                    wanted += cheap_neighbours(form, target, start, around) if fast else around
             self._compile_ahead(wanted)
             for variant in wanted:
                 if variant not in self._entered and variant not in self._settled:
@@ -164,7 +175,7 @@ class Search:
         """Race and verify in turns, since a wrong leader makes contenders of slower candidates."""
         while True:
             while heat := contenders(self._racing):
-                for candidate in heat:
+                for candidate in shuffled(heat):
                     yield Attempt(candidate.description, self._limit_s(runs=1))
                     with self._blaming(candidate.description.algorithm):
                         run = self._verifier.runner(candidate.plan)
@@ -177,11 +188,14 @@ class Search:
     def _needs_proof(self, candidate: Candidate) -> bool:
         if candidate.verified:
             return False
+        settled = candidate.description.algorithm in self._settled
+        if self._effort == "fast" and not settled and ties_with_baseline(candidate, self._racing):
+            return False
         proven = [other for other in self._racing if other.verified]
         # The first has been sampled only. A second one compares the whole of both outputs.
         if len(proven) < 2 or not any(other.beats(candidate) for other in proven):
             return True
-        if candidate.description.algorithm in self._settled:
+        if settled:
             return True
         if self._effort == "fast" and not candidate.baseline:
             return False
@@ -227,7 +241,7 @@ class Search:
         for candidate in self._racing:
             description = candidate.description
             why = PRUNED if self._effort == "fast" else "too slow to verify"
-            reason = f"{why}: ran in {candidate.time_us:,.1f} us, behind a verified variant"
+            reason = f"{why}: ran in {candidate.time_us:,.1f} us, no better than a verified variant"
             self.rows[description.algorithm] = (
                 candidate.result()
                 if candidate.verified

@@ -1,26 +1,29 @@
 """Tuner: what a worker asks of a device."""
 
 from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
-from convkernels.algorithms.catalog import lower, menu
+from convkernels.algorithms.catalog import Listings
 from convkernels.algorithms.contract import Effort, Offer
 from convkernels.arrays import Array
 from convkernels.devices.base import Device, Timing
-from convkernels.errors import Unavailable, WrongResult
+from convkernels.errors import WrongResult
 from convkernels.form import Form, Role
 from convkernels.measure.pruning import PRUNED
 from convkernels.measure.search import Attempt, Search
+from convkernels.measure.survey import Survey, survey
 from convkernels.measure.verify import check
 from convkernels.plan import UNSCALED
-from convkernels.program import Program, Scales
+from convkernels.program import Scales
 from convkernels.result import Result
 from convkernels.variant import Variant
 
 __all__ = ["Attempt", "Tuner", "finish"]
 
 Tuning = Generator[Attempt, None, list[Result]]
-_MOST_PREFETCHED = 256
+_MOST_PREFETCHED, _SURVEY_PATIENCE_S = 256, 1.0
 
 
 class Tuner:
@@ -28,22 +31,22 @@ class Tuner:
         """`patience_s` is what any piece of work may take on top of the time for its arithmetic."""
         self.device = device
         self._patience_s = patience_s
-        self._prefetched: dict[tuple[Form, Effort], dict[Variant, Program]] = {}
+        self._surveys: dict[tuple[Form, Effort], Future[Survey]] = {}
 
     def prefetch(self, form: Form, effort: Effort) -> None:
-        """Start compiling the kernels of a form that will be tuned soon."""
-        target, fast = self.device.target, effort == "fast"
-        if (form, effort) in self._prefetched or target.kind == "cpu":
+        """Start listing the offers and compiling the kernels of a form that will be tuned soon."""
+        if (form, effort) in self._surveys:
             return
-        if len(self._prefetched) >= _MOST_PREFETCHED:
-            del self._prefetched[next(iter(self._prefetched))]
-        programs = self._prefetched[form, effort] = {}
-        with suppress(Exception):  # Tuning meets the same fault, and records it.
-            for variant, promising in menu(form, target, on_device=False, fast=fast).offers:
-                with suppress(Unavailable):
-                    if promising or not fast:
-                        programs[variant] = lower(form, variant, target)
-                        self.device.compile_ahead(programs[variant].kernels, urgent=False)
+        if len(self._surveys) >= _MOST_PREFETCHED:
+            self._surveys.pop(next(iter(self._surveys))).cancel()
+
+        def compile_kernels(done: Future[Survey]) -> None:
+            with suppress(Exception):  # Tuning meets the same fault, and records it.
+                self.device.compile_ahead(done.result().kernels, urgent=False)
+
+        future = self.device.work_ahead(partial(survey, form, self.device.target, effort))
+        future.add_done_callback(compile_kernels)
+        self._surveys[form, effort] = future
 
     def tune(
         self,
@@ -61,8 +64,8 @@ class Tuner:
         """
         current = [result for result in known if result.runs_with(self.device.target.versions)]
         settled = [*([] if force else _settled(current, effort)), *blamed]
-        programs = self._prefetched.pop((form, effort), {})
-        search = Search(self.device, form, effort, settled, programs, self._patience_s)
+        listings = self._listings(form, effort)
+        search = Search(self.device, form, effort, settled, listings, self._patience_s)
         earlier = [
             Offer(r.algorithm, r.status == "ok") for r in current if r.status in ("ok", "skipped")
         ]
@@ -97,6 +100,14 @@ class Tuner:
             return self.device.execute(form, plan, inputs, scales, into)
         finally:
             self.device.trim()
+
+    def _listings(self, form: Form, effort: Effort) -> Listings:
+        """Those of its survey, if that is done or about to be. The search makes up the rest."""
+        future = self._surveys.pop((form, effort), None)
+        if future and not future.cancel():
+            with suppress(Exception):
+                return future.result(_SURVEY_PATIENCE_S).listings
+        return {}
 
 
 def finish(tuning: Tuning) -> list[Result]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convkernels.devices.base import Device, Timing
+from convkernels.devices.base import Device, Timing, shuffled
 from convkernels.errors import ConvtuneError
 from convkernels.problem import Problem
 from convtune.torch.calls import DTYPES, geometry_for, memory_format
@@ -19,7 +19,7 @@ from convtune.torch.replay import Replay
 
 Run = Callable[[], Any]
 
-MIN_RUNS, MAX_RUNS = 3, 15
+MIN_RUNS, MAX_RUNS = 3, 25
 TIME_FOR_EACH_US = 10_000
 # Of the largest value. Both sides round, and some of PyTorch's engines round partial sums too. The
 # worker's check against float64 is the strict one: this one finds a plan that replays differently.
@@ -92,7 +92,7 @@ class Trial:
         """The median of interleaved runs, with fewer repeats of the slow."""
         timings: list[list[Timing]] = [[] for _ in runs]
         for _ in range(MAX_RUNS):
-            for run, taken in zip(runs, timings, strict=True):
+            for run, taken in shuffled([*zip(runs, timings, strict=True)]):
                 if len(taken) < MIN_RUNS or sum(t.device_us for t in taken) < TIME_FOR_EACH_US:
                     taken.append(self._device.time(run))
         return [Timing(*map(median, zip(*taken, strict=True))) for taken in timings]

@@ -114,8 +114,8 @@ class _Child:
             return error.with_traceback(None)
 
     def _tune(self, order: Tune) -> Generator[Attempt, None, list[Result]]:
-        for form, effort in [(order.form, order.effort), *order.upcoming]:
-            yield PREPARATION
+        yield PREPARATION
+        for form, effort in order.upcoming:
             self.tuner.prefetch(form, effort)
         return (
             yield from self.tuner.tune(

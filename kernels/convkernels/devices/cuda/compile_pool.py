@@ -8,77 +8,97 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from queue import PriorityQueue
-from threading import Event, Lock, Thread
+from threading import Lock, Thread
+from typing import Any, TypeVar
 
-from convkernels.devices.cuda.compiler import CompileError, cache_path, compile_kernel
+from convkernels.devices.cuda.compiler import cache_path, compile_kernel
 from convkernels.program import Kernel
 
+T = TypeVar("T")
 _AWAITED, _URGENT, _LATER = range(3)
 
 
 class CompilePool:
+    """After any failure here, whoever needs the result does the work again and sees the error."""
+
     def __init__(self, architecture: int) -> None:
         self._architecture = architecture
-        self._queue: PriorityQueue[tuple[int, int, Kernel]] = PriorityQueue()
+        self._queue: PriorityQueue[tuple[int, int, Future[Any]]] = PriorityQueue()
         self._order = count()
-        self._pending: dict[Kernel, Event] = {}
-        self._running: set[Kernel] = set()
+        self._waiting: dict[Future[Any], Callable[[], object]] = {}
+        self._kernels: dict[Kernel, Future[Any]] = {}
         self._lock = Lock()
         # Two cores stay free for the thread that feeds the GPU, and for the service.
         self._unstarted = max(1, min(32, len(os.sched_getaffinity(0)) - 2))
 
     def submit(self, kernels: Iterable[Kernel], urgent: bool) -> None:
         for kernel in kernels:
-            if kernel not in self._pending and cache_path(kernel, self._architecture).exists():
-                continue
-            with self._lock:
-                self._pending.setdefault(kernel, Event())
-                self._queue.put((_URGENT if urgent else _LATER, next(self._order), kernel))
-                if self._unstarted:
-                    self._unstarted -= 1
-                    Thread(target=self._feed, daemon=True, name="compiler").start()
+            if future := self._kernels.get(kernel):
+                self._queue.put((_URGENT if urgent else _LATER, next(self._order), future))
+            elif not cache_path(kernel, self._architecture).exists():
+                work = partial(compile_kernel, kernel, self._architecture)
+                future = self._kernels[kernel] = self.call(work, urgent)
+                future.add_done_callback(partial(self._kernels.pop, kernel))
 
     def wait(self, kernel: Kernel) -> None:
         """Returns once the pool has no more work to do on the kernel."""
-        if done := self._pending.get(kernel):
-            self._queue.put((_AWAITED, next(self._order), kernel))
-            done.wait()
+        if future := self._kernels.get(kernel):
+            self._queue.put((_AWAITED, next(self._order), future))
+            wait([future])
+
+    def call(self, work: Callable[[], T], urgent: bool = True) -> Future[T]:
+        """Any other work that can be pickled, as its result must be."""
+        future = Future[T]()
+        with self._lock:
+            self._waiting[future] = work
+            self._queue.put((_URGENT if urgent else _LATER, next(self._order), future))
+            if self._unstarted:
+                self._unstarted -= 1
+                Thread(target=self._feed, daemon=True, name="compiler").start()
+        return future
 
     def _feed(self) -> None:
         child = None
         while True:
-            *_, kernel = self._queue.get()
-            with self._lock:
-                if kernel not in self._pending or kernel in self._running:
-                    continue
-                self._running.add(kernel)
-            # After any failure here, whoever needs the kernel compiles it and sees the error.
-            with suppress(OSError):
+            *_, future = self._queue.get()
+            work = self._waiting.pop(future, None)  # Each rise in urgency has queued it again.
+            if work is None or not future.set_running_or_notify_cancel():
+                continue
+            try:
                 if child is None or child.poll() is not None:
                     command = [sys.executable, "-m", __name__]
-                    child = subprocess.Popen(
-                        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
-                    )
+                    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
                 assert child.stdin and child.stdout
-                child.stdin.write(pickle.dumps((kernel, self._architecture)))
-                child.stdout.read(1)
-            with self._lock:
-                self._running.remove(kernel)
-                self._pending.pop(kernel).set()
+                child.stdin.write(pickle.dumps(work))
+                child.stdin.flush()
+                result = pickle.load(child.stdout)
+                if isinstance(result, Exception):
+                    raise result
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
 
 
 def _serve() -> None:
     os.nice(10)  # The parent's launches must not wait for a core.
-    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints is no reply.
+    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt), replies:
         while True:
-            kernel, architecture = pickle.load(sys.stdin.buffer)
-            with suppress(CompileError):
-                compile_kernel(kernel, architecture)
-            os.write(sys.stdout.fileno(), b".")
+            work = pickle.load(sys.stdin.buffer)
+            try:
+                reply = pickle.dumps(work())
+            except Exception as error:
+                reply = pickle.dumps(RuntimeError(str(error)))
+            replies.write(reply)
+            replies.flush()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """An NVIDIA GPU as a device."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import Any
@@ -9,7 +10,7 @@ import cupy
 from cupy.cuda import driver, runtime
 
 from convkernels.arrays import Array
-from convkernels.devices.base import Buffer, Device, Timing
+from convkernels.devices.base import Buffer, Device, T, Timing
 from convkernels.devices.cuda.compile_pool import CompilePool
 from convkernels.devices.cuda.compiler import compile_kernel
 from convkernels.devices.cuda.identity import identify
@@ -71,6 +72,9 @@ class CudaDevice(Device):
 
     def compile_ahead(self, kernels: Iterable[Kernel], *, urgent: bool = True) -> None:
         self._compilers.submit(kernels, urgent)
+
+    def work_ahead(self, work: Callable[[], T]) -> Future[T]:
+        return self._compilers.call(work)
 
     def bind(self, launch: Launch) -> Runner:
         function = self._function(launch.kernel)
