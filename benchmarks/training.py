@@ -109,6 +109,17 @@ def kernel_times(step: Step) -> tuple[float, dict[str, float]]:
     return times.total() / 1e3, top
 
 
+def host_ms(step: Step) -> float:
+    """How long the host takes to queue a step. A full queue makes it wait for the GPU."""
+    times = []
+    for _ in range(3):
+        synchronize()
+        start = perf_counter()
+        step()
+        times.append((perf_counter() - start) * 1e3)
+    return median(times)
+
+
 def race(theirs: Step, ours: Step, seconds: float) -> Figures:
     """A host's speed drifts, so each round is a short pair, and the sides take turns to lead."""
     repeats = {step: math.ceil(ROUND_S * 1e3 / milliseconds(step, 1)) for step in (theirs, ours)}
@@ -145,6 +156,8 @@ def speed(
     }
     if "profile" in options.checks:
         for side, step in zip(("pytorch", "convtune"), steps, strict=True):
+            if mode != "graph":
+                figures[f"{side}_host_ms"] = host_ms(step)
             figures[f"{side}_busy_ms"], figures[f"{side}_kernels_ms"] = kernel_times(step)
     return figures
 

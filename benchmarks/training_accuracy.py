@@ -7,6 +7,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from training_models import Task
 
+BATCH_NORMS = nn.BatchNorm2d, nn.BatchNorm3d
+# A fresh deep network with batch norm is chaotic: bfloat16 gets its gradients wrong by over 100%,
+# which would hide any fault of ours. With this bias few ReLUs sit at their kink.
+CALMING_BIAS = 2.0
+# In one batch, chance decides the error of a parameter that has few values.
+BATCHES = 4
+
 
 def outputs_and_gradients(job: Task, exact: bool) -> list[Tensor]:
     """From one pass without randomness. The exact one goes in halves where batch norm allows it,
@@ -16,7 +23,7 @@ def outputs_and_gradients(job: Task, exact: bool) -> list[Tensor]:
     for module in model.modules():
         if isinstance(module, nn.Dropout) or type(module).__name__ == "StochasticDepth":
             module.eval()
-    coupled = any(isinstance(m, nn.BatchNorm2d | nn.BatchNorm3d) for m in model.modules())
+    coupled = any(isinstance(m, BATCH_NORMS) for m in model.modules())
     parts, outputs = 2 if exact and not coupled else 1, []
     with torch.backends.cudnn.flags(enabled=True, benchmark=not exact):
         for input, labels in zip(job.input.chunk(parts), job.labels.chunk(parts), strict=True):
@@ -30,23 +37,26 @@ def outputs_and_gradients(job: Task, exact: bool) -> list[Tensor]:
 
 
 def accuracy(plain: Task, ours: Task) -> dict[str, float]:
-    """Our distance from a float64 run over PyTorch's, in the Euclidean norm."""
-    exact = outputs_and_gradients(plain, exact=True)
-
-    def errors(job: Task) -> Tensor:
-        pairs = zip(outputs_and_gradients(job, exact=False), exact, strict=True)
-        return torch.stack([(own.double() - true).norm() for own, true in pairs])
-
-    theirs, own = errors(plain), errors(ours)
+    """Our distance from a float64 run over PyTorch's, in the Euclidean norm. Changes the models."""
+    for module in (*plain.model.modules(), *ours.model.modules()):
+        if isinstance(module, BATCH_NORMS):
+            nn.init.constant_(module.bias, CALMING_BIAS)
+    generator, distances = torch.Generator(plain.input.device).manual_seed(0), []
+    for _ in range(BATCHES):
+        input = torch.empty_like(plain.input).normal_(generator=generator)
+        jobs = [job._replace(input=input) for job in (plain, ours)]
+        exact = outputs_and_gradients(jobs[0], exact=True)
+        rows = [[true.norm() for true in exact]]
+        for job in jobs:
+            pairs = zip(outputs_and_gradients(job, exact=False), exact, strict=True)
+            rows.append([(found.double() - true).norm() for found, true in pairs])
+        distances.append(torch.stack([torch.stack(row) for row in rows]))
+    sizes, theirs, own = torch.stack(distances).norm(dim=0)
     each = (own[1:] / theirs[1:]).nan_to_num(1.0)
-    # A few numbers' errors are mostly chance, which favours either side as often.
-    large = each[[gradient.numel() >= 1000 for gradient in exact[1:]]]
     return {
         "output": float(own[0] / theirs[0]),
         "gradients": float(own[1:].norm() / theirs[1:].norm()),
-        "median_parameter": float(each.median()),
         "best_parameter": float(each.min()),
         "worst_parameter": float(each.max()),
-        "size_of_worst": exact[1 + int(each.argmax())].numel(),
-        "worst_of_1000_values_or_more": float(large.max()),
+        "pytorchs_relative_error_in_gradients": float(theirs[1:].norm() / sizes[1:].norm()),
     }

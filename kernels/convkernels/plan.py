@@ -20,7 +20,8 @@ class Plan:
         self.workspace_bytes = workspace_bytes
         self._runners = tuple(runners)
         self._alignments = tuple((view.buffer, view.buffer_alignment) for view in views.values())
-        self._lock = Lock()  # Runners reuse their argument buffers.
+        self._frame = Frame({}, 0, UNSCALED)
+        self._lock = Lock()  # Runs share the frame, and the runners' argument buffers.
 
     def run(
         self,
@@ -39,7 +40,9 @@ class Plan:
         for buffer, alignment in self._alignments:
             if pointers[buffer] % alignment:
                 raise ValueError(f"the plan was built for {buffer} aligned to {alignment} bytes")
-        frame = Frame({**pointers, WORKSPACE: workspace}, stream, scales)
+        frame = self._frame
         with self._lock:
+            frame.pointers |= pointers
+            frame.pointers[WORKSPACE], frame.stream, frame.scales = workspace, stream, scales
             for runner in self._runners:
                 runner(frame)

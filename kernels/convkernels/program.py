@@ -31,10 +31,11 @@ class Scales(NamedTuple):
     output: float = 1.0
 
 
-class Frame(NamedTuple):
-    """What one run of a plan is given."""
+@dataclass(slots=True)
+class Frame:
+    """What one run of a plan is given. The next run overwrites it."""
 
-    pointers: Mapping[str, int]
+    pointers: dict[str, int]
     stream: int
     scales: Scales
 

@@ -120,8 +120,8 @@ def test_a_step_without_slack_is_left_alone_until_a_shape_is_unseen(cpu_server, 
 
 def test_the_job_times_each_plan_and_keeps_pytorch_where_it_is_faster(cpu_server, monkeypatch):
     def clock(_, run):
-        ours = "Replay" in repr(getattr(run, "func", None))
-        return Timing(1e6 if not ours else 10 if run.func.__name__ == "_forward" else 2e6, 0)
+        replay = getattr(run.func, "__self__", None)
+        return Timing(1e6 if not replay else 10 if replay.problem.op == "forward" else 2e6, 0)
 
     assert runtime.local_device("cpu").target
     monkeypatch.setattr(CpuDevice, "time", clock)

@@ -48,8 +48,15 @@ class Layer:
         self._bias_shape = problem.output[1:2] if problem.bias else None
 
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output: Tensor | None = self._forward and self._try(self._forward, input, weight, bias)
-        return torch.convolution(input, weight, bias, *self.geometry) if output is None else output
+        if self._forward:
+            try:
+                self._check_flags(input)
+                output: Tensor = self._forward(input, weight, bias)
+                self._counts.replayed += 1
+                return output
+            except Exception as error:
+                self._counts.fallbacks[_reason(error)] += 1
+        return torch.convolution(input, weight, bias, *self.geometry)
 
     def backward(
         self,
@@ -66,14 +73,18 @@ class Layer:
         elif (data and self._data) or (filter and self._filter):
             if data and filter:  # Each op would make this copy again.
                 grad_output = grad_output.contiguous(memory_format=self.format)
-            if data and self._data:
-                grad_input = self._try(self._data, grad_output, input, weight)
-                data = grad_input is None
-            if filter and self._filter:
-                both = self._try(self._filter, grad_output, input, weight)
-                if both is not None:
-                    grad_weight, grad_bias = both[0], both[1] if bias else None
-                    filter = bias = False
+            try:
+                self._check_flags(input)
+                if data and self._data:
+                    grad_input, data = self._data(grad_output, input, weight), False
+                    self._counts.replayed += 1
+                if filter and self._filter:
+                    grad_weight, of_bias = self._filter(grad_output, input, weight)
+                    grad_bias, filter, bias = of_bias if bias else None, False, False
+                    self._counts.replayed += 1
+            except Exception as error:
+                left = bool(data and self._data) + bool(filter and self._filter)
+                self._counts.fallbacks[_reason(error)] += left
         if data or filter or bias:
             rest = _convolution_backward(
                 grad_output, input, weight, self._bias_shape, *self.geometry, (data, filter, bias)
@@ -83,25 +94,21 @@ class Layer:
             grad_bias = rest[2] if bias else grad_bias
         return grad_input, grad_weight, grad_bias
 
-    def _try(self, run: Callable[..., Any], first: Tensor, *others: Tensor | None) -> Any:
-        # PyTorch reads its flags at each op, and they may change between forward and backward.
+    def _check_flags(self, input: Tensor) -> None:
+        """PyTorch reads them at each op, and they may change between forward and backward."""
         if not self._reproducible and deterministic():
-            reason = "determinism was turned on after accelerate"
-        elif self._tf32 and not tf32_allowed(first.device.type):
-            reason = "TF32 was turned off"
-        else:
-            try:
-                result = run(first, *others)
-            except Exception as error:
-                reason = _reason(error)
-            else:
-                self._counts.replayed += 1
-                return result
-        self._counts.fallbacks[reason] += 1
-        return None
+            raise _Forbidden("determinism was turned on after accelerate")
+        if self._tf32 and not tf32_allowed(input.device.type):
+            raise _Forbidden("TF32 was turned off")
+
+
+class _Forbidden(Exception):
+    """PyTorch's flags rule the plan out."""
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, _Forbidden):
+        return str(error)
     if isinstance(error, ValueError) and "aligned" in str(error):
         return "misaligned view"
     if isinstance(error, Mismatch):

@@ -1,11 +1,11 @@
 """Replay: a plan that runs on PyTorch's tensors, allocator and current stream.
 
 This is the inner loop of a training step, where a microsecond of Python counts. So it calls the
-bindings that Inductor's generated code calls, not their public wrappers.
+bindings that Inductor's generated code calls, not their public wrappers, and as few Python
+functions as it can: amid a step each is out of the caches, and costs about 2 us.
 """
 
 import threading
-from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -45,9 +45,6 @@ class Replay:
     def __init__(self, problem: Problem, plan: Plan, device: torch.device) -> None:
         self.problem = problem
         self.workspace_bytes = plan.workspace_bytes
-        self.run: Callable[..., Any] = getattr(self, f"_{problem.op}")
-        """Takes (input, weight, bias) or (grad_output, input, weight). The filter gradient comes
-        paired with the bias gradient or None."""
         self._plan, self._device = plan.run, device
         self._gpu = device.index if device.type == "cuda" else None
         self._empty = getattr(bindings, f"_empty_strided_{device.type}")
@@ -57,33 +54,60 @@ class Replay:
         name, (self._shape, _) = next(iter(problem.outputs.items()))
         self._result = roles(problem)[name]
         self._strides = torch.empty(self._shape, device="meta", memory_format=self._format).stride()
-        self._for_filter = problem.op == "backward_filter"
-        self._bias_shape = problem.output[1:2] if problem.bias and self._for_filter else None
+        self._op = problem.op
+        for_bias = problem.bias and problem.op == "backward_filter"
+        self._bias_shape = problem.output[1:2] if for_bias else None
         self._is_ready: Guard = never
 
-    def _forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        if bias is None:
-            if not self._is_ready(input, weight):
-                input, weight = self._made_ready(input, weight)
-        elif not self._is_ready(input, weight, bias):
-            input, weight, bias = self._made_ready(input, weight, bias)
-        return self._launch(input, weight, bias, self._strides)
+    def run(self, first: Tensor, second: Tensor, third: Any) -> Any:
+        """Takes (input, weight, bias) or (grad_output, input, weight). The filter gradient comes
+        paired with the bias gradient or None."""
+        gpu, stream = self._gpu, 0
+        if gpu is not None:
+            if _current_gpu() != gpu:
+                with torch.cuda.device(gpu):
+                    return self.run(first, second, third)
+            if _thread.gpu != gpu:
+                # Autograd's thread has no CUDA context until the runtime has been called on it.
+                import_module("cupy").cuda.runtime.setDevice(gpu)
+                _thread.gpu = gpu
+            stream = _current_stream(gpu)
 
-    def _backward_data(self, grad_output: Tensor, input: Tensor, weight: Tensor) -> Any:
-        if not self._is_ready(grad_output, weight):
-            grad_output, weight = self._made_ready(grad_output, weight)
-        return self._launch(grad_output, weight, None, self._strides)
+        op, strides, tensors = self._op, self._strides, [first, second]
+        if op == "backward_data":
+            tensors[1] = third
+        elif op == "backward_filter":
+            tensors.reverse()
+            # DDP's buckets compare even the strides of axes of size 1 with the parameter's.
+            own = third.stride()
+            if own != strides and self._is_like_the_result(third):
+                strides = own
+        elif third is not None:
+            tensors.append(third)
+        if not self._is_ready(*tensors):
+            tensors = self._made_ready(*tensors)
 
-    def _backward_filter(self, grad_output: Tensor, input: Tensor, weight: Tensor) -> Any:
-        if not self._is_ready(input, grad_output):
-            input, grad_output = self._made_ready(input, grad_output)
-        # DDP's buckets compare even the strides of axes of size 1 with the parameter's.
-        strides = weight.stride()
-        if strides != self._strides and not (
-            weight.shape == self._shape and weight.is_contiguous(memory_format=self._format)
-        ):
-            strides = self._strides
-        return self._launch(input, grad_output, None, strides)
+        empty, grad_bias = self._empty, None
+        result = empty(self._shape, strides, self._dtype)
+        pointers: dict[str, int] = {
+            self._first: tensors[0].data_ptr(),
+            self._second: tensors[1].data_ptr(),
+            self._result: result.data_ptr(),
+        }
+        if len(tensors) > 2:
+            pointers["bias"] = tensors[2].data_ptr()
+        elif self._bias_shape:
+            grad_bias = empty(self._bias_shape, _UNIT, self._dtype)
+            pointers["grad_bias"] = grad_bias.data_ptr()
+        if size := self.workspace_bytes:
+            workspace = empty((size,), _UNIT, _BYTES)
+            self._plan(pointers, workspace.data_ptr(), size, stream)
+        else:
+            self._plan(pointers, 0, 0, stream)
+        return (result, grad_bias) if op == "backward_filter" else result
+
+    def _is_like_the_result(self, weight: Tensor) -> bool:
+        return weight.shape == self._shape and weight.is_contiguous(memory_format=self._format)
 
     def _made_ready(self, *tensors: Tensor) -> list[Tensor]:
         """The plan's inputs in its layout. The next ones that come like this are not looked at."""
@@ -97,32 +121,3 @@ class Replay:
             ready.append(tensor.contiguous(memory_format=layout))
         self._is_ready = guard_like(*ready)
         return ready
-
-    def _launch(self, first: Tensor, second: Tensor, bias: Tensor | None, strides: Any) -> Any:
-        gpu, stream = self._gpu, 0
-        if gpu is not None:
-            if _current_gpu() != gpu:
-                with torch.cuda.device(gpu):
-                    return self._launch(first, second, bias, strides)
-            if _thread.gpu != gpu:
-                # Autograd's thread has no CUDA context until the runtime has been called on it.
-                import_module("cupy").cuda.runtime.setDevice(gpu)
-                _thread.gpu = gpu
-            stream = _current_stream(gpu)
-        result: Tensor = self._empty(self._shape, strides, self._dtype)
-        pointers: dict[str, int] = {
-            self._first: first.data_ptr(),
-            self._second: second.data_ptr(),
-            self._result: result.data_ptr(),
-        }
-        if bias is not None:
-            pointers["bias"] = bias.data_ptr()
-        elif self._bias_shape:
-            bias = self._empty(self._bias_shape, _UNIT, self._dtype)
-            pointers["grad_bias"] = bias.data_ptr()
-        if size := self.workspace_bytes:
-            workspace = self._empty((size,), _UNIT, _BYTES)
-            self._plan(pointers, workspace.data_ptr(), size, stream)
-        else:
-            self._plan(pointers, 0, 0, stream)
-        return (result, bias) if self._for_filter else result
