@@ -13,7 +13,7 @@ PASSES = 4
 # On the host and on the GPU alike, a training step is about this many forward passes.
 PASSES_IN_A_STEP = 3
 # The loss, the optimizer and the rest of a loop cost the host more than they cost the GPU.
-MARGIN = 0.25
+MARGIN = 0.1
 
 
 def measure_slack_us(model: nn.Module, example: object, place: torch.device, trains: bool) -> float:
