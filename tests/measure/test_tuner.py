@@ -8,14 +8,16 @@ from convkernels.algorithms.registry import FAMILIES
 from convkernels.choose import Constraints, choose
 from convkernels.devices.base import Timing
 from convkernels.errors import TooLarge, Unavailable, WrongResult
+from convkernels.floor import floor_us
 from convkernels.form import Form
-from convkernels.measure.pruning import is_futile, ties_with_baseline
+from convkernels.measure.pruning import is_futile, ties_with_baseline, worth_climbing
 from convkernels.measure.race import Candidate
 from convkernels.measure.tuner import Tuner, finish
 from convkernels.plan import Plan
 from convkernels.problem import Problem
 from convkernels.result import Description, Result
 from convkernels.variant import Variant
+from tests.targets import H100
 
 FORM = Form.of(Problem.parse({"input": [2, 3, 8], "filter": [4, 3, 3]}))
 SLOW = 7  # The workspace that marks a variant as slow to build.
@@ -154,6 +156,20 @@ def test_a_lead_over_the_baseline_has_to_be_clear_or_save_workspace(us, workspac
 def test_fast_also_climbs_from_a_close_runner_up(tune):
     assert {180, 190} < statuses(tune([(200, 0, True), (210, 0, True)], "fast")).keys()
     assert 280 not in statuses(tune([(200, 0, True), (300, 0, True)], "fast"))
+
+
+@pytest.mark.parametrize(
+    ("batch", "over_floor", "climbers"),
+    [(1, 1.0, []), (512, 1.0, ["depthwise"]), (1, 2.0, ["cudnn", "depthwise"])],
+)
+def test_near_the_floor_only_our_kernels_climb_and_only_in_long_layers(batch, over_floor, climbers):
+    form = Form.of(Problem.from_key(f"fwd.f32.nhwc.i{batch}x64x56x56.f64x1x3x3.g64"))
+    time_us = over_floor * floor_us(form, H100)
+    leaders = [
+        Candidate(Description(algorithm=Variant.of(name)), None, time_us=time_us)
+        for name in ("cudnn", "depthwise")
+    ]
+    assert [c.description.algorithm.name for c in worth_climbing(form, H100, leaders)] == climbers
 
 
 def test_fast_gives_up_on_nothing_that_leads(tune):

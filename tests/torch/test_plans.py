@@ -89,7 +89,7 @@ def test_an_eager_step_spends_only_the_host_time_that_it_can_spare(mode, slack_u
     assert all("cannot spare" in reason for reason in reasons.values() if reason)
 
 
-@pytest.mark.parametrize(("behind_s", "slack_us"), [(0.001, 0), (0.005, 9000)])
+@pytest.mark.parametrize(("behind_s", "slack_us"), [(0.0005, 0), (0.005, 12600)])
 def test_slack_is_how_far_the_device_lags_behind_the_host(place, monkeypatch, behind_s, slack_us):
     clock = cycle([0, 0.008, 0.008 + behind_s])
     monkeypatch.setattr("convtune.torch.slack.perf_counter", lambda: next(clock))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
-from convkernels.algorithms.catalog import is_slow_to_build, own_kernels
+from convkernels.algorithms.catalog import is_slow_to_build, needs_device, own_kernels
 from convkernels.algorithms.contract import Offer
 from convkernels.choose import INCUMBENT_MARGIN
 from convkernels.errors import Unavailable
@@ -24,6 +24,8 @@ _HOPELESS = {1: 4.0, 2: 2.5, 4: 1.6}
 _NEAR_FLOOR = 1.25
 # A runner-up this close to the leader may have the better neighbours.
 _WITHIN_A_CLIMB = 1.15
+# From here on, the last few percent are worth a climb that is not through cuDNN's many knobs.
+_LONG_US = 100
 
 
 def lineage(variant: Variant) -> str:
@@ -65,9 +67,10 @@ def is_futile(form: Form, target: Target, variant: Variant, racing: Sequence[Can
 
 def worth_climbing(form: Form, target: Target, leaders: Sequence[Candidate]) -> list[Candidate]:
     best_us = min((leader.time_us for leader in leaders), default=0)
-    if best_us < _NEAR_FLOOR * floor_us(form, target):
-        return []
-    return [leader for leader in leaders if leader.time_us < _WITHIN_A_CLIMB * best_us]
+    close = [leader for leader in leaders if leader.time_us < _WITHIN_A_CLIMB * best_us]
+    if best_us >= _NEAR_FLOOR * floor_us(form, target):
+        return close
+    return [c for c in close if best_us > _LONG_US and not needs_device(c.description.algorithm)]
 
 
 def cheap_neighbours(
