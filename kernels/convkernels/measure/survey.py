@@ -13,7 +13,7 @@ from convkernels.target import Target
 
 class Survey(NamedTuple):
     listings: Listings
-    """The cost models behind them take as long as a fast tuning's work on the GPU."""
+    """The cost models behind them can take longer than the rest of a fast tuning."""
     kernels: list[Kernel]
     """Those of the variants that will be tried."""
 

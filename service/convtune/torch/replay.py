@@ -1,8 +1,7 @@
 """Replay: a plan that runs on PyTorch's tensors, allocator and current stream.
 
 This is the inner loop of a training step, where a microsecond of Python counts. So it calls the
-bindings that Inductor's generated code calls, not their public wrappers, and as few Python
-functions as it can: amid a step each is out of the caches, and costs about 2 us.
+bindings that Inductor's generated code calls, not their public wrappers, and few Python functions.
 """
 
 import threading
