@@ -221,7 +221,10 @@ def measure(
             share = {"pytorch_s": theirs_s, "share": ours["seconds"] / theirs_s}
             keep(f"first step on the plans for {mode}", ours | share)
     if "accuracy" in options.checks:  # The graph mode replaces the most.
-        keep("error over PyTorch's", accuracy(*pair("always" if options.small else "graph")[:2]))
+        plain, accelerated_job, _ = pair("always" if options.small else "graph")
+        keep("error over PyTorch's", errors := accuracy(plain, accelerated_job))
+        if errors["beyond_twice"]:  # How far two correct sets of kernels differ.
+            keep("PyTorch's error without cuDNN over that with", accuracy(plain, plain, False))
 
 
 def main() -> None:
