@@ -155,9 +155,10 @@ def speed(
         "fallbacks": dict(report.fallbacks),
     }
     if "profile" in options.checks:
-        for side, step in zip(("pytorch", "convtune"), steps, strict=True):
-            if mode != "graph":
-                figures[f"{side}_host_ms"] = host_ms(step)
+        sides = dict(zip(("pytorch", "convtune"), steps, strict=True))
+        if mode != "graph":  # First, since launches are slower once the profiler has run.
+            figures |= {f"{side}_host_ms": host_ms(step) for side, step in sides.items()}
+        for side, step in sides.items():
             figures[f"{side}_busy_ms"], figures[f"{side}_kernels_ms"] = kernel_times(step)
     return figures
 
