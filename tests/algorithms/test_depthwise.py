@@ -1,6 +1,7 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -306,20 +307,13 @@ def assert_keeps_its_promises(cuda, form, variant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("seed", range(30))
-def test_matches_the_reference_at_awkward_sizes(cuda, name, seed):
+@pytest.mark.parametrize(
+    ("draw", "seed"),
+    [*product([depthwise_form], range(30)), *product([bias_gradient_form], range(12))],
+)
+def test_matches_the_reference_at_awkward_sizes(cuda, name, draw, seed):
     rng = random.Random(seed)
-    form = depthwise_form(rng, name)
-    assert_keeps_its_promises(cuda, form, offers(name, form, cuda.target)[0].variant)
-    assert_keeps_its_promises(cuda, form, wild_variant(rng, name, form, cuda.target))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("seed", range(12))
-def test_bias_gradients_of_transposed_layers_and_full_ones_match_the_reference(cuda, name, seed):
-    rng = random.Random(seed)
-    form = bias_gradient_form(rng, name)
+    form = draw(rng, name)
     assert_keeps_its_promises(cuda, form, offers(name, form, cuda.target)[0].variant)
     assert_keeps_its_promises(cuda, form, wild_variant(rng, name, form, cuda.target))
 
