@@ -2,8 +2,8 @@
 
     python benchmarks/bounds.py suite.json --family pointwise
 
-Each winner runs once with a cold cache. The table gives how busy memory and the tensor cores were
-while its kernels ran, as shares of their peaks. `ncu` must be on the PATH.
+Each winner runs once with a cold cache. The table gives how busy memory, the caches and the tensor
+cores were while its kernels ran, as shares of their peaks. `ncu` must be on the PATH.
 """
 
 import argparse
@@ -24,8 +24,16 @@ from convkernels.variant import Variant
 from convtune.bench.sheet import Row, Sheet
 
 DURATION = "gpu__time_duration.sum"
-MEMORY = "dram__throughput.avg.pct_of_peak_sustained_elapsed"
-TENSOR_CORES = "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed"
+UNITS = {
+    title: f"{counter}.avg.pct_of_peak_sustained_elapsed"
+    for title, counter in {
+        "memory": "dram__throughput",
+        "L2": "lts__throughput",
+        "L1": "l1tex__throughput",
+        "tensor": "sm__pipe_tensor_cycles_active",
+    }.items()
+}
+COUNTERS = DURATION, *UNITS.values()
 
 
 def run_each(rows: list[Row]) -> None:
@@ -45,15 +53,14 @@ def profiled_kernels() -> dict[int, list[dict[str, float]]]:
         ncu = (
             "ncu --clock-control none --nvtx --nvtx-include regex:winner.*/ --print-nvtx-rename "
             f"kernel --csv --page raw --print-units base --log-file {log.name} "
-            f"--metrics {DURATION},{MEMORY},{TENSOR_CORES}"
+            f"--metrics {','.join(COUNTERS)}"
         )
         subprocess.run([*ncu.split(), sys.executable, *sys.argv, "--run"], check=True)
         _units, *records = csv.DictReader(line for line in log if line.startswith('"'))
     kernels = defaultdict(list)
     for record in records:
         index = int(record["Kernel Name"].partition("/")[0].removeprefix("winner"))
-        names = DURATION, MEMORY, TENSOR_CORES
-        kernels[index].append({name: float(record[name].replace(",", "")) for name in names})
+        kernels[index].append({name: float(record[name].replace(",", "")) for name in COUNTERS})
     return kernels
 
 
@@ -74,15 +81,15 @@ def main() -> None:
     if options.run:
         run_each(rows)
         return
-    print(f"{'problem':60}  total us       us kernels us  memory  tensor")
+    print(f"{'problem':60}  total us       us kernels us", *(f"{u:>7}" for u in UNITS))
     for index, kernels in profiled_kernels().items():
         row, busy_ns = rows[index], sum(kernel[DURATION] for kernel in kernels)
-        memory, tensor = (
+        shares = (
             sum(kernel[DURATION] * kernel[unit] for kernel in kernels) / busy_ns
-            for unit in (MEMORY, TENSOR_CORES)
+            for unit in UNITS.values()
         )
         times = f"{weights[row.family][row.key]:9} {row.time_us:8.1f} {busy_ns / 1e3:10.1f}"
-        print(f"{row.key:60} {times} {memory:6.0f}% {tensor:6.0f}%")
+        print(f"{row.key:60} {times}", *(f"{share:6.0f}%" for share in shares))
 
 
 if __name__ == "__main__":

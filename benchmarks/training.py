@@ -39,6 +39,7 @@ PRECISION = 0.003
 """Rounds go on until the ratio's standard error is this share of it, or the time is up."""
 FIRST_STEP_MODEL = "convnext_tiny"
 MODES, CHECKS = ("eager", "graph", "compile"), ("accuracy", "first-step", "profile")
+SIDES = "pytorch", "convtune"
 
 Step = Callable[[], object]
 Figures = dict[str, Any]
@@ -100,10 +101,11 @@ def milliseconds(step: Step, repeats: int) -> float:
 
 def kernel_times(step: Step) -> tuple[float, dict[str, float]]:
     """The GPU's busy time in one step, and the kernels that take most of it, in ms."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    activity = getattr(torch.profiler.ProfilerActivity, PLACE.type.upper())
+    with torch.profiler.profile(activities=[activity]) as recorded:
         milliseconds(step, 1)
     times: Counter[str] = Counter()
-    for event in profile.key_averages():
+    for event in recorded.key_averages():
         times[event.key[:120]] += event.self_device_time_total
     top = {name: round(us / 1e3, 2) for name, us in times.most_common(15)}
     return times.total() / 1e3, top
@@ -154,12 +156,19 @@ def speed(
         "extra_peak_mib": peaks[1] - peaks[0],
         "fallbacks": dict(report.fallbacks),
     }
-    if "profile" in options.checks:
-        sides = dict(zip(("pytorch", "convtune"), steps, strict=True))
-        if mode != "graph":  # First, since launches are slower once the profiler has run.
-            figures |= {f"{side}_host_ms": host_ms(step) for side, step in sides.items()}
-        for side, step in sides.items():
-            figures[f"{side}_busy_ms"], figures[f"{side}_kernels_ms"] = kernel_times(step)
+    if mode != "graph":
+        figures |= {f"{s}_host_ms": host_ms(step) for s, step in zip(SIDES, steps, strict=True)}
+    return figures
+
+
+def profile(name: str, options: argparse.Namespace) -> Figures:
+    """Where the GPU's time goes, with every plan that gains."""
+    job, figures = task(name, PLACE, options.small), dict[str, Any]()
+    for side in SIDES:
+        if side == "convtune":
+            accelerated(job, options.plans / f"{name}.json", mode="graph")
+        step, _ = warmed_up(training_step(job, "eager"), "eager")
+        figures[f"{side}_busy_ms"], figures[f"{side}_kernels_ms"] = kernel_times(step)
     return figures
 
 
@@ -187,18 +196,21 @@ def time_first_step(job: Task, plans: str) -> Figures:
     return seconds | {"replayed_ops": report.replayed if report else 0}
 
 
+def note(results: Figures, path: Path | None, name: str, title: str, figures: Figures) -> None:
+    results.setdefault(name, {})[title] = figures
+    brief = {key: value for key, value in figures.items() if "kernels" not in key}
+    shown = (f"{k} {v:.3f}" if isinstance(v, float) else f"{k} {v}" for k, v in brief.items())
+    print(f"{name} {title}: {', '.join(shown)}", flush=True)
+    if path:
+        path.write_text(json.dumps(results, indent=1))
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def measure(
     name: str, options: argparse.Namespace, server: Any, fresh: list[Any], results: Figures
 ) -> None:
-    def keep(title: str, figures: Figures) -> None:
-        results.setdefault(name, {})[title] = figures
-        brief = {key: value for key, value in figures.items() if "kernels" not in key}
-        shown = (f"{k} {v:.3f}" if isinstance(v, float) else f"{k} {v}" for k, v in brief.items())
-        print(f"{name} {title}: {', '.join(shown)}", flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=1))
-        gc.collect()
-        torch.cuda.empty_cache()
+    keep = partial(note, results, options.json, name)
 
     def pair(mode: str) -> tuple[Task, Task, "Report"]:
         ours = Task(deepcopy(original.model), original.input, original.labels)
@@ -210,7 +222,7 @@ def measure(
     original, plans = task(name, PLACE, options.small), options.plans / f"{name}.json"
     start = perf_counter()
     eager = pair("eager")
-    host = {key: json.loads(plans.read_text()).get(key) for key in ("overhead_us", "slack_us")}
+    host = {"slack_us": json.loads(plans.read_text()).get("slack_us")}
     keep("setup", {"ops": len(eager[2].lines), "seconds": perf_counter() - start} | host)
     for mode in options.modes:
         keep(mode, speed(*(eager if mode == "eager" else pair(mode)), mode, options))
@@ -269,6 +281,9 @@ def main() -> None:
         options.plans.mkdir(parents=True, exist_ok=True)
         for name in options.models:
             measure(name, options, server, fresh[name], results)
+        # Last, since every launch is slower once the profiler has run.
+        for name in options.models if "profile" in options.checks else ():
+            note(results, options.json, name, "profile", profile(name, options))
     print(f"\n{device}, PyTorch {torch.__version__}: PyTorch's step time over convtune's")
     print(f"{'model':16}", *(f"{mode:>8}" for mode in options.modes))
     for name in options.models:

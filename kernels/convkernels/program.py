@@ -4,7 +4,8 @@ So a front end can work out a variant's workspace, kernels can be compiled ahead
 and a rewrite is just a program with another inlined. A device turns a program into a Plan.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -31,16 +32,25 @@ class Scales(NamedTuple):
     output: float = 1.0
 
 
-@dataclass(slots=True)
 class Frame:
-    """What one run of a plan is given. The next run overwrites it."""
+    """What one run of a plan is given. The next run overwrites it.
 
-    pointers: dict[str, int]
-    stream: int
-    scales: Scales
+    Launches point into its arrays, so they have nothing to patch. `addresses` holds those of the
+    buffers, and then those of the views that start elsewhere in one.
+    """
+
+    def __init__(self, buffers: Iterable[str] = (), views: Iterable[View] = ()) -> None:
+        places = [(name, 0) for name in buffers] + [(v.buffer, v.offset_bytes) for v in views]
+        self.slots = {place: slot for slot, place in enumerate(dict.fromkeys(places))}
+        self.addresses = array("q", [0] * len(self.slots))
+        self.scales = array("d", Scales())
+        self.stream = 0
+
+    def start_of(self, buffer: str) -> int:
+        return self.addresses[self.slots[buffer, 0]]
 
     def address(self, view: View) -> int:
-        return self.pointers[view.buffer] + view.offset_bytes
+        return self.start_of(view.buffer) + view.offset_bytes
 
 
 Runner = Callable[[Frame], None]
@@ -92,8 +102,12 @@ class Program:
         self._scratch_bytes = 0
 
     @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
     def kernels(self) -> set[Kernel]:
-        return {step.kernel for step in self.steps if isinstance(step, Launch)}
+        return {launch.kernel for launch in self.launches}
 
     def scratch(
         self, dtype: Dtype, shape: Sequence[int], order: Sequence[int] | None = None
@@ -143,7 +157,7 @@ class Program:
         def resolve(argument: object, frame: Frame) -> object:
             if isinstance(argument, View):
                 return array_at(frame.address(argument), argument)
-            return frame.scales if argument == "scales" else argument
+            return Scales(*frame.scales) if argument == "scales" else argument
 
         def run(frame: Frame) -> None:
             function(*(resolve(argument, frame) for argument in arguments))

@@ -14,7 +14,7 @@ from convkernels.devices import open_device
 from convkernels.devices.base import Device
 from convkernels.errors import InvalidProblem, Unavailable
 from convkernels.form import Form, roles
-from convkernels.plan import UNSCALED, Plan
+from convkernels.plan import UNSCALED
 from convkernels.problem import Problem
 from convkernels.program import Scales
 from convkernels.result import Description
@@ -48,11 +48,11 @@ def version_conflict(algorithm: Description, target: Target) -> str | None:
     return f"needs {', '.join(conflicts)}" if conflicts else None
 
 
-def build(device: Device, problem: Problem, algorithm: Description) -> Plan:
+def replayable(algorithm: Description, target: Target) -> Variant:
     """Raises Unavailable."""
-    if conflict := version_conflict(algorithm, device.target):
+    if conflict := version_conflict(algorithm, target):
         raise Unavailable(f"{algorithm.algorithm} {conflict}")
-    return device.build(Form.of(problem), algorithm.algorithm)
+    return algorithm.algorithm
 
 
 def compile_ahead(device: Device, wanted: Iterable[tuple[Problem, Variant]]) -> None:
@@ -74,8 +74,9 @@ class Executable:
         device = local_device("cuda" if self._on_gpu else "cpu", index)
         self._library: Any = import_module("cupy") if self._on_gpu else np
         self._index = index
+        variant = replayable(description(answer), device.target)
         with self._current():
-            self._plan = build(device, self.problem, description(answer))
+            self._plan = device.build(Form.of(self.problem), variant)
         self.workspace_bytes = self._plan.workspace_bytes
         self._roles = roles(self.problem)
         self._inputs, self._outputs = self.problem.inputs, self.problem.outputs

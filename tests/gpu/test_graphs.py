@@ -6,8 +6,8 @@ from convkernels.algorithms.catalog import menu
 from convkernels.devices import open_device
 from convkernels.form import Form
 from convkernels.measure.verify import Verifier
-from convkernels.plan import Plan
 from convkernels.problem import Problem
+from convkernels.program import Call, Program, Scales
 
 pytestmark = pytest.mark.gpu
 CASES = [
@@ -30,12 +30,15 @@ def test_a_captured_plan_passes_verification(family, key):
     def through_a_graph(frame):
         device.synchronize()
         stream.begin_capture()
-        workspace = frame.pointers["workspace"], plan.workspace_bytes
-        plan.run(frame.pointers, *workspace, stream.ptr, frame.scales)
+        pointers = {role: frame.start_of(role) for role in form.views()}
+        workspace = frame.start_of("workspace"), plan.workspace_bytes
+        plan.run(pointers, *workspace, stream.ptr, Scales(*frame.scales))
         graph = stream.end_capture()
         graph.launch(stream)
         stream.synchronize()
 
-    captured = Plan([through_a_graph], form.views(), plan.workspace_bytes)
+    program = Program(device.target)
+    program.steps, program.workspace_bytes = [Call(lambda: through_a_graph)], plan.workspace_bytes
+    captured = device.load(program, form.views().values())
     verdict = Verifier(device, form).verify(captured, frozenset())
     assert verdict.status == "ok", verdict.reason

@@ -85,7 +85,7 @@ def examine(kind, seed, fatal, trail):
         try:
             program = lower(form, variant, device.target)
             declared = describe(form, variant, program).attributes
-            plan = device.load(program, form.views())
+            plan = device.load(program, form.views().values())
         except Unavailable:
             continue
         right, lineage = exam.passes(plan), tuple(link.name for link in variant.chain)

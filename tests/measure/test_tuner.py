@@ -1,5 +1,7 @@
 """What a tuning measures, skips and repeats."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -13,7 +15,6 @@ from convkernels.form import Form
 from convkernels.measure.pruning import is_futile, ties_with_baseline, worth_climbing
 from convkernels.measure.race import Candidate
 from convkernels.measure.tuner import Tuner, finish
-from convkernels.plan import Plan
 from convkernels.problem import Problem
 from convkernels.result import Description, Result
 from convkernels.variant import Variant
@@ -146,7 +147,12 @@ def test_a_family_that_is_behind_gets_one_slow_build(cpu, install, leader_us, fu
 )
 def test_a_lead_over_the_baseline_has_to_be_clear_or_save_workspace(us, workspace, ties):
     baseline, rival = (
-        Candidate(Description(algorithm=paced(t, size)), Plan([], {}, size), t == 100, time_us=t)
+        Candidate(
+            Description(algorithm=paced(t, size)),
+            SimpleNamespace(workspace_bytes=size),
+            t == 100,
+            time_us=t,
+        )
         for t, size in [(100, 64), (us, workspace)]
     )
     assert ties_with_baseline(rival, [baseline, rival]) == ties

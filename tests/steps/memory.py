@@ -39,7 +39,7 @@ def run_steps(device, write_steps, buffers):
 
 def run(device, program, buffers, scales=UNSCALED):
     """The buffers' contents after the program."""
-    plan = device.load(program, {})
+    plan = device.load(program, [View.packed(name, "int8", [1]) for name in buffers])
     memory = {name: device.allocate(values.nbytes) for name, values in buffers.items()}
     workspace = device.allocate(plan.workspace_bytes)
     device.set_bytes(workspace.address, 0xFF, workspace.nbytes)

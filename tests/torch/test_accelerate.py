@@ -11,6 +11,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from convkernels.plan import Plan
 from convtune import Client, InvalidProblem, Problem
 from convtune.torch import accelerate
 from tests.torch.models import assert_same, image, network, single, step, twins
@@ -43,6 +44,50 @@ def test_autocast_decides_the_dtype(url, place):
         assert_same(step(model, example), step(plain, example), 0.05)
     assert {Problem.from_key(line.key).dtype for line in report.lines} == {"bfloat16"}
     assert (report.replayed, report.fallbacks) == (11, {})
+
+
+def test_the_general_function_has_the_dtype_that_autocast_gives_it(url, place):
+    class General(nn.Conv2d):
+        def forward(self, x):
+            return torch.convolution(x, self.weight, self.bias, [2], [1], [1], False, [0], 1)
+
+    with torch.autocast(place, torch.bfloat16):
+        model, plain, example, _ = twins(lambda: General(4, 8, 3), url, place, "last")
+        assert_same(step(model, example), step(plain, example), 0.05)
+
+
+@pytest.mark.parametrize("cast", [False, True])
+def test_each_pass_of_a_layer_is_one_plan(url, place, cast, monkeypatch):
+    starts, start = [], Plan.start
+    monkeypatch.setattr(Plan, "start", lambda *arguments: starts.append(start(*arguments)))
+
+    def copies_of_filters(each):
+        host = [torch.profiler.ProfilerActivity.CPU]
+        with torch.profiler.profile(activities=host, record_shapes=True) as profile:
+            step(each, example)
+        copied = [e.input_shapes[0] for e in profile.events() if e.name == "aten::_to_copy"]
+        return sum(len(shape) == 4 and shape[0] == 8 for shape in copied)
+
+    with torch.autocast(place, torch.bfloat16, enabled=cast):
+        model, plain, example, report = twins(network, url, place, "last")
+        step(model, example)
+        starts.clear()
+        assert copies_of_filters(model) == 0
+        assert copies_of_filters(plain) >= 8 * cast
+    assert (len(starts), report.replayed) == (8, 22)
+
+
+@pytest.mark.parametrize("odd", ["misaligned", "already cast", "frozen bias"])
+def test_parameters_that_no_whole_pass_takes_keep_their_plans(url, place, odd):
+    with torch.autocast(place, torch.bfloat16):
+        model, plain, example, report = twins(single, url, place, "last")
+        for bias in (model[0].bias, plain[0].bias):
+            if odd == "misaligned":
+                bias.data = bias.new_empty(9)[1:].copy_(bias.data)
+            bias.data = bias.data.bfloat16() if odd == "already cast" else bias.data
+            bias.requires_grad_(odd != "frozen bias")
+        assert_same(step(model, example), step(plain, example), 0.05)
+    assert (report.replayed, report.fallbacks) == (2, {})
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from convkernels.variant import Variant
 from convtune import Client, InvalidProblem, runtime
 from convtune.torch import accelerate
 from convtune.torch.decision import Candidate, decide, host_price
+from convtune.torch.layer import Layer
+from convtune.torch.passes import lower_pass
 from convtune.torch.plans import Entry, Plans
 from convtune.torch.slack import measure_slack_us
 from tests.servers import free_port, serve
@@ -40,6 +42,10 @@ def entry(time_us, pytorch_us, **others):
     return Entry(answer=answer, time_us=time_us, pytorch_us=pytorch_us, **others)
 
 
+def one_sided_race(_, runs):
+    return [Timing(10, 0), *[Timing(1000, 0)] * len(runs[1:])]
+
+
 @pytest.mark.parametrize(
     ("forward", "gradient", "mode", "replaced"),
     [
@@ -53,14 +59,14 @@ def entry(time_us, pytorch_us, **others):
         (entry(80, 100), entry(120, 100), "always", [True, True]),
         (entry(10, 100), entry(80, 100, host_added_us=25), "eager", [True, False]),
         (entry(10, 100), entry(80, 100, host_added_us=25), "graph", [True, True]),
-        (entry(80, 100, host_added_us=-30), entry(3, 1.5), "eager", [True, False]),
-        (entry(50, 100, pytorch_without_bias_us=45), entry(10, 100), "compile", [False, True]),
+        (entry(60, 100), entry(3, 1.5), "eager", [True, False]),
+        (entry(50, 100, pytorch_without_bias_us=45), entry(10, 200), "compile", [False, True]),
+        (entry(50, 100), entry(60, 100), "compile", [False, False]),
         (entry(50, 100), Entry(reason="not tuned"), "always", [True, False]),
     ],
 )
 def test_a_layer_is_replaced_where_the_gain_outweighs_the_host(forward, gradient, mode, replaced):
-    layer = Candidate({"forward": forward, "backward_filter": gradient})
-    verdicts = decide(layer, Plans(device="cpu", mode=mode, overhead_us=30, entries={}))
+    verdicts = decide(Candidate({"forward": forward, "backward_filter": gradient}, 30), mode)
     assert [verdict.reason is None for verdict in verdicts.values()] == replaced
 
 
@@ -76,15 +82,13 @@ def test_a_layer_is_replaced_where_the_gain_outweighs_the_host(forward, gradient
     ],
 )
 def test_an_eager_step_spends_only_the_host_time_that_it_can_spare(mode, slack_us, replaced):
-    plans = Plans(device="cpu", mode=mode, overhead_us=100, slack_us=slack_us, entries={})
+    plans = Plans(device="cpu", mode=mode, slack_us=slack_us, entries={})
     layers = {
-        gain: Candidate({"forward": entry(10, 10 + gain, host_added_us=added)}, calls=count)
-        for gain, added, count in [(150, 0, 10), (400, 0, 10), (5000, 0, 1), (20, -300, 50)]
+        gain: Candidate({"forward": entry(10, 10 + gain)}, added, calls=count)
+        for gain, added, count in [(150, 100, 10), (400, 100, 10), (5000, None, 1), (20, -9, 50)]
     }
     price = host_price(layers.values(), plans)
-    reasons = {
-        gain: decide(layer, plans, price)["forward"].reason for gain, layer in layers.items()
-    }
+    reasons = {gain: decide(layer, mode, price)["forward"].reason for gain, layer in layers.items()}
     assert [gain for gain, reason in reasons.items() if reason is None] == replaced
     assert all("cannot spare" in reason for reason in reasons.values() if reason)
 
@@ -104,7 +108,7 @@ def test_a_step_without_slack_is_left_alone_until_a_shape_is_unseen(cpu_server, 
         return torch.nn.Sequential(*single(), torch.nn.Conv2d(8, 8, 1, bias=False))
 
     def bound_by_the_host(content):
-        content.update(mode="eager", overhead_us=100, slack_us=0)
+        content.update(mode="eager", host_added_us={}, slack_us=0)
         for each in content["entries"].values():
             each.update(time_us=10, pytorch_us=100, host_added_us=0)
 
@@ -120,8 +124,8 @@ def test_a_step_without_slack_is_left_alone_until_a_shape_is_unseen(cpu_server, 
 
 def test_the_job_times_each_plan_and_keeps_pytorch_where_it_is_faster(cpu_server, monkeypatch):
     def clock(_, run):
-        replay = getattr(run.func, "__self__", None)
-        return Timing(1e6 if not replay else 10 if replay.problem.op == "forward" else 2e6, 0)
+        is_ours, is_forward = hasattr(run.func, "__self__"), run.args[2].dim() == 1
+        return Timing(1e6 if not is_ours else 10 if is_forward else 2e6, 0)
 
     assert runtime.local_device("cpu").target
     monkeypatch.setattr(CpuDevice, "time", clock)
@@ -132,10 +136,38 @@ def test_the_job_times_each_plan_and_keeps_pytorch_where_it_is_faster(cpu_server
     assert (report.replayed, report.fallbacks) == (1, {})
 
 
+@pytest.mark.parametrize(("delay_s", "replaced"), [(0, True), (0.02, False)])
+def test_the_job_measures_what_a_layer_costs_its_host(url, place, monkeypatch, delay_s, replaced):
+    spent_s = []
+
+    def taking(seconds, function):
+        return lambda *args, **kwargs: spent_s.append(seconds) or function(*args, **kwargs)
+
+    monkeypatch.setattr("convtune.torch.trial.Trial.race", one_sided_race)
+    monkeypatch.setattr("convtune.torch.host.perf_counter", lambda: sum(spent_s))
+    monkeypatch.setattr(Layer, "backward_pass", taking(delay_s, Layer.backward_pass))
+    if place == "cpu":  # There PyTorch's host time holds its 2 ms.
+        monkeypatch.setattr(torch, "conv2d", taking(0.002, torch.conv2d))
+    *_, report = twins(single, url, place, mode="eager")
+    assert [line.replaced for line in report.lines] == [replaced] * 2
+    assert replaced or "would save 1980 us and add" in report.lines[0].reason
+
+
+@pytest.mark.parametrize("cast", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_plan_file_keeps_each_layers_host_time(url, place, cast, trains, tmp_path, monkeypatch):
+    monkeypatch.setattr("convtune.torch.trial.Trial.race", one_sided_race)
+    with torch.autocast(place, torch.bfloat16, enabled=cast), torch.set_grad_enabled(trains):
+        *_, report = twins(network, url, place, "last", plans=(path := tmp_path / "plans.json"))
+    layers = {line.key for line in report.lines if line.op == "forward"}
+    assert json.loads(path.read_text())["host_added_us"].keys() == layers
+
+
 def test_a_plan_that_replays_wrongly_is_not_taken(cpu_server, monkeypatch):
-    build = runtime.build
-    flipped = lambda d, problem, a: build(d, problem.replace(mode="convolution"), a)  # noqa: E731
-    monkeypatch.setattr(runtime, "build", flipped)
+    def flipped(layer, *others):
+        return lower_pass(layer.replace(mode="convolution"), *others)
+
+    monkeypatch.setattr("convtune.torch.replay.lower_pass", flipped)
     model, plain, example, report = twins(single, cpu_server.url)
     assert all("differs from PyTorch" in line.reason for line in report.lines)
     assert_same(step(model, example), step(plain, example), 0)
@@ -220,7 +252,7 @@ def test_the_workspace_limit_holds(url, place):
 
 def test_under_the_determinism_flag_nothing_is_timed(url, place, monkeypatch):
     monkeypatch.setattr("convtune.torch.trial.Trial.race", lambda *_: pytest.fail("timed"))
-    monkeypatch.setattr("convtune.torch.planner.measure_overhead_us", pytest.fail)
+    monkeypatch.setattr("convtune.torch.planner.measure_host_us", pytest.fail)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         assert twins(network, url, place, mode=None)[-1].lines == (
             twins(network, url, place, mode=None)[-1].lines

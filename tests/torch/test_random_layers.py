@@ -45,13 +45,15 @@ def test_outputs_gradients_and_strides_are_pytorchs(place, compiled, tmp_path):
         random = Random(seed)
         plain, example = random_layer(random)
         plain, example = plain.to(place), example.to(place).requires_grad_()
-        with record(path):
+        autocast = torch.autocast(place, torch.bfloat16, enabled=seed % 3 == 2, cache_enabled=False)
+        with record(path), autocast:
             plain(example)
         problems = random.sample(load(str(path), Defaults()).problems, random.randint(1, 3))
         entries = {p.key: Entry(answer=next(guesses(Form.of(p), target))) for p in problems}
         write_json(path, Plans(device=target.id, mode="always", entries=entries))
         model = deepcopy(plain)
-        report = accelerate(model, example, plans=path)
+        with autocast:
+            report = accelerate(model, example, plans=path)
 
         def results(each, example=example):
             torch.compiler.reset()
@@ -59,5 +61,6 @@ def test_outputs_gradients_and_strides_are_pytorchs(place, compiled, tmp_path):
             example.grad = None
             return [*step(each, example, run), example.grad]
 
-        assert_same(results(model), results(plain))
+        with autocast:
+            assert_same(results(model), results(plain), 0.05 if seed % 3 == 2 else 1e-4)
         assert (report.replayed, report.fallbacks) == (len(problems), {}), seed

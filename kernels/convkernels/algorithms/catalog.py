@@ -62,14 +62,14 @@ def menu(
 def lower(form: Form, variant: Variant, target: Target, views: Views | None = None) -> Program:
     """The variant's program. Raises Unavailable."""
     program = Program(target)
-    _lower(program, form, views or form.views(), variant)
+    append(program, form, views or form.views(), variant)
     return program
 
 
 def own_kernels(form: Form, variant: Variant, target: Target) -> set[Kernel]:
     """The kernels that a variant launches, without building any library's plan."""
     program = Program(target)
-    _lower(program, form, form.views(), variant, on_device=False)
+    append(program, form, form.views(), variant, on_device=False)
     return program.kernels
 
 
@@ -212,9 +212,10 @@ def _listed(
     return listings[family.name, form]
 
 
-def _lower(
+def append(
     program: Program, form: Form, views: Views, variant: Variant, on_device: bool = True
 ) -> None:
+    """Add the variant's steps to a program. Raises Unavailable."""
     family, inner = FAMILIES.get(variant.name), variant.inner
     if family is None:
         raise Unavailable(f"there is no algorithm named {variant.name}")
@@ -228,7 +229,7 @@ def _lower(
             family.lower(program, form, views, variant)
         elif inner is not None:
             family.lower(
-                program, form, views, variant, lambda f, v: _lower(program, f, v, inner, on_device)
+                program, form, views, variant, lambda f, v: append(program, f, v, inner, on_device)
             )
 
 

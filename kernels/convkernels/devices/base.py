@@ -11,10 +11,11 @@ import numpy as np
 from convkernels.algorithms.catalog import lower
 from convkernels.arrays import NUMPY_DTYPES, Array
 from convkernels.form import Form, Role, Views
-from convkernels.plan import UNSCALED, Plan
-from convkernels.program import Call, Kernel, Launch, Program, Runner, Scales
+from convkernels.plan import UNSCALED, Plan, Step
+from convkernels.program import Frame, Kernel, Launch, Program, Scales
 from convkernels.target import Target
 from convkernels.variant import Variant
+from convkernels.view import View
 
 T = TypeVar("T")
 _order = Random(0)
@@ -78,17 +79,16 @@ class Device(ABC):
         """Start work that can be pickled in a compiling process. Without one it never starts."""
         return Future()
 
-    def bind(self, launch: Launch) -> Runner:
+    def bind(self, launch: Launch, frame: Frame) -> Step:
         raise NotImplementedError(f"{self.target.name} launches no kernels")
 
-    def load(self, program: Program, views: Views) -> Plan:
-        runners = [s.prepare() if isinstance(s, Call) else self.bind(s) for s in program.steps]
-        return Plan(runners, views, program.workspace_bytes)
+    def load(self, program: Program, views: Iterable[View]) -> Plan:
+        return Plan(program, views, self.bind)
 
     def build(self, form: Form, variant: Variant, views: Views | None = None) -> Plan:
         """A plan for tensors laid out as `views`, or as the form's own. Raises Unavailable."""
         views = views or form.views()
-        return self.load(lower(form, variant, self.target, views), views)
+        return self.load(lower(form, variant, self.target, views), views.values())
 
     def execute(
         self,

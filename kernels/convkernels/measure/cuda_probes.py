@@ -11,7 +11,6 @@ from convkernels.devices.base import Buffer, Device
 from convkernels.form import Axis, Form, Role
 from convkernels.measure.places import steps_to_sum
 from convkernels.measure.probes import MAX_EXAMPLES, Mismatches, Pattern, Probes, Span, Tolerance
-from convkernels.plan import UNSCALED
 from convkernels.program import Argument, Frame, Kernel, Launch
 from convkernels.view import View
 from convkernels.vocabulary import Dtype
@@ -93,7 +92,7 @@ class CudaProbes(Probes):
 
     def _launch(self, name: str, dtype: Dtype, grid: tuple[int, ...], *arguments: Argument) -> None:
         launch = Launch(Kernel(_SOURCE, name, {"T": dtype}), grid, (_THREADS,), arguments)
-        self._device.bind(launch)(Frame({}, 0, UNSCALED))
+        self._device.bind(launch, Frame())()
 
 
 def _grid(size: int) -> tuple[int]:

@@ -143,7 +143,7 @@ class Search:
         with self._blaming(variant):
             program = self._program(variant)
             description = describe(self._form, variant, program)
-            plan = self._device.load(program, self._form.views())
+            plan = self._device.load(program, self._form.views().values())
             candidate = Candidate(description, plan, baseline)
             yield Attempt(description, self._first_run_limit_s(description))
             run = self._verifier.runner(plan)

@@ -213,7 +213,7 @@ def check(device: Device, form: Form, variant: Variant) -> Verdict:
     try:
         program = lower(form, variant, device.target)
         declared = describe(form, variant, program).attributes
-        plan = device.load(program, form.views())
+        plan = device.load(program, form.views().values())
     except Unavailable as reason:
         return Verdict("unavailable", str(reason))
     return Verifier(device, form).verify(plan, declared)

@@ -81,18 +81,18 @@ class Gemm:
         bias_pointer = np.zeros(1, np.int64)
         bias_field = (int(lt.MatmulDescAttribute.BIAS_POINTER), bias_pointer.ctypes.data, 8)
         handle, nbytes, (a_layout, b_layout, c_layout) = _handle(), self._workspace_bytes, layouts
-        a_buffer, b_buffer, c_buffer = (view.buffer for view in views)
+        buffers = [view.buffer for view in views]
 
         def run(frame: Frame) -> None:
             if self.bias:
                 bias_pointer[0] = frame.address(self.bias)
                 lt.matmul_desc_set_attribute(operation, *bias_field)
-            pointers, alpha = frame.pointers, addressof(scalars)
+            (a_start, b_start, c_start), alpha = map(frame.start_of, buffers), addressof(scalars)
             workspace = frame.address(self.workspace)
             workspace += -workspace % _WORKSPACE_ALIGNMENT
             for a, b, c in calls:
-                factors = pointers[a_buffer] + a, a_layout, pointers[b_buffer] + b, b_layout
-                result = pointers[c_buffer] + c, c_layout
+                factors = a_start + a, a_layout, b_start + b, b_layout
+                result = c_start + c, c_layout
                 how = algorithm.ctypes.data, workspace, nbytes, frame.stream
                 lt.matmul(handle, operation, alpha, *factors, alpha + 4, *result, *result, *how)
 

@@ -8,7 +8,6 @@ from convkernels.floor import floor_us
 from convkernels.form import Form
 from convkernels.problem import Problem
 from convkernels.result import Description
-from convtune import runtime
 from convtune.bench.sheet import Measurement
 from convtune.torch.replay import Replay
 from convtune.torch.trial import Trial, on_stream_zero
@@ -25,7 +24,7 @@ def measure(
     tf32 = problem.compute == "tf32"
     with on_stream_zero(place), torch.backends.cudnn.flags(True, True, allow_tf32=tf32):
         trial = Trial(problem, device, place)
-        replays = [Replay(problem, runtime.build(device, problem, e), place) for e in entrants]
+        replays = [Replay(problem, {problem.op: each}, device, place) for each in entrants]
         theirs, *ours = trial.race([trial.pytorch, *map(trial.checked, replays)])
     measurement = Measurement(
         algorithm=str(winner.algorithm),

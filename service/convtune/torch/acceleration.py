@@ -90,6 +90,7 @@ def accelerate(
     book.mode = mode or book.mode
     early = Router(place, planner.layers(book, {}, PRICES[0], Counts())[0], Counts(), book.entries)
     found = trace(model, example_input, place, early)
+    planner.builder.under_autocast = found.casts
     shares = ranks.gather((_wanted(found), _route_costs(model, found)))
     service = None
     if server or os.getenv("CONVTUNE_SERVER") or not saved:

@@ -8,10 +8,9 @@ from convtune.torch.plans import Entry, Mode, Plans
 
 # A smaller gain is within the noise of one short race.
 MIN_GAIN, MIN_GAIN_US = 0.03, 1.0
-# Stands in for the measured overhead where a job must not depend on its own timings.
+# What a layer's path through Python costs the host where it is not measured: in compiled code,
+# under the determinism flag, and where the gain dwarfs it.
 ASSUMED_OVERHEAD_US = 100.0
-# Of the host time that a race shows a plan to save, a step was measured to see about this share.
-CREDIT = 0.5
 # The GPU time that a layer must save for each microsecond of the host's, as slack gets scarcer.
 # There is a last one because a model that waits for the GPU midway seems to have no slack at all.
 PRICES = (1, 1.5, 2, 3, 5, 7, 10)
@@ -27,8 +26,10 @@ class Candidate(NamedTuple):
     """A layer's ops, and how a step calls it."""
 
     entries: Mapping[Op, Entry]
+    host_added_us: float | None = None
+    """What its plans were measured to add in an eager step."""
     route_us: float = 0
-    """What reaching the call costs the host in an eager step, beyond the plans' overhead."""
+    """What reaching the call costs the host on top of that."""
     calls: int = 1
 
 
@@ -38,25 +39,20 @@ def host_price(layers: Collection[Candidate], plans: Plans) -> float:
         return PRICES[0]
 
     def spent_us(layer: Candidate, price: float) -> float:
-        ops = [op for op, verdict in decide(layer, plans, price).items() if not verdict.reason]
-        return layer.calls * max(_added_us(layer, ops, plans), 0) if ops else 0
+        ops = taken(decide(layer, plans.mode, price))
+        return layer.calls * max(_added_us(layer, ops, plans.mode), 0) if ops else 0
 
     slack_us = plans.slack_us
     affordable = (p for p in PRICES if sum(spent_us(layer, p) for layer in layers) < slack_us)
     return next(affordable, PRICES[-1])
 
 
-def decide(layer: Candidate, plans: Plans, price: float = PRICES[0]) -> dict[Op, Verdict]:
-    entries = layer.entries
-    verdicts = {op: _decide_op(entry, plans.mode, price) for op, entry in entries.items()}
-    if any(verdict.reason is None for verdict in verdicts.values()):
-        # A layer that leaves PyTorch altogether spares each start of the job cuDNN's search.
-        ties = [op for op, verdict in verdicts.items() if _is_tie(entries[op], verdict)]
-        verdicts |= {op: verdicts[op]._replace(reason=None) for op in ties}
-    gains = {op: verdict.gain_us for op, verdict in verdicts.items() if not verdict.reason}
-    if plans.mode in ("graph", "always") or None in gains.values():
+def decide(layer: Candidate, mode: Mode, price: float = PRICES[0]) -> dict[Op, Verdict]:
+    verdicts = decide_ops(layer.entries, mode)
+    gains = taken(verdicts)
+    if mode in ("graph", "always") or None in gains.values():
         return verdicts
-    saved_us, added_us = sum(gain or 0 for gain in gains.values()), _added_us(layer, gains, plans)
+    saved_us, added_us = sum(gain or 0 for gain in gains.values()), _added_us(layer, gains, mode)
     if saved_us > price * added_us:
         return verdicts
     reason = f"the layer would save {saved_us:.0f} us and add {added_us:.0f} us of host time"
@@ -64,11 +60,26 @@ def decide(layer: Candidate, plans: Plans, price: float = PRICES[0]) -> dict[Op,
     return verdicts | {op: Verdict(reason, gain) for op, gain in gains.items()}
 
 
-def _added_us(layer: Candidate, ops: Iterable[Op], plans: Plans) -> float:
-    each = (layer.entries[op].host_added_us for op in ops)
-    added_us = sum(us if us > 0 else CREDIT * us for us in each)
-    added_us += ASSUMED_OVERHEAD_US if plans.overhead_us is None else plans.overhead_us
-    return added_us + (layer.route_us if plans.mode == "eager" else 0)
+def decide_ops(entries: Mapping[Op, Entry], mode: Mode) -> dict[Op, Verdict]:
+    """The verdicts if the layer as a whole is worth its host time."""
+    verdicts = {op: _decide_op(entry, mode) for op, entry in entries.items()}
+    if taken(verdicts):
+        # A layer that leaves PyTorch altogether spares each start of the job cuDNN's search.
+        ties = [op for op, verdict in verdicts.items() if _is_tie(entries[op], verdict)]
+        verdicts |= {op: verdicts[op]._replace(reason=None) for op in ties}
+    return verdicts
+
+
+def taken(verdicts: Mapping[Op, Verdict]) -> dict[Op, float | None]:
+    """The gain of each op that is replaced."""
+    return {op: verdict.gain_us for op, verdict in verdicts.items() if not verdict.reason}
+
+
+def _added_us(layer: Candidate, ops: Iterable[Op], mode: Mode) -> float:
+    assumed_us = ASSUMED_OVERHEAD_US + sum(max(layer.entries[op].host_added_us, 0) for op in ops)
+    if mode != "eager":
+        return assumed_us
+    return layer.route_us + (assumed_us if layer.host_added_us is None else layer.host_added_us)
 
 
 def _is_tie(entry: Entry, verdict: Verdict) -> bool:
@@ -77,7 +88,7 @@ def _is_tie(entry: Entry, verdict: Verdict) -> bool:
     )
 
 
-def _decide_op(entry: Entry, mode: Mode, price: float) -> Verdict:
+def _decide_op(entry: Entry, mode: Mode) -> Verdict:
     if entry.answer is None:
         return Verdict(entry.reason or "has no answer")
     theirs = entry.pytorch_us
@@ -88,6 +99,6 @@ def _decide_op(entry: Entry, mode: Mode, price: float) -> Verdict:
     gain_us = theirs - entry.time_us
     if mode != "always" and gain_us <= max(MIN_GAIN * theirs, MIN_GAIN_US):
         return Verdict("no faster than PyTorch", gain_us)
-    if mode in ("eager", "compile") and gain_us <= price * entry.host_added_us:
+    if mode in ("eager", "compile") and gain_us <= entry.host_added_us:
         return Verdict(f"adds {entry.host_added_us:.0f} us of host time", gain_us)
     return Verdict(None, gain_us)

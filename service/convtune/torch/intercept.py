@@ -57,6 +57,8 @@ def call_of(function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     input, weight, bias, arguments = read(*args, **kwargs)
     if not isinstance(input, Tensor) or not isinstance(weight, Tensor):  # A proxy of torch.fx.
         return None
+    if axes is None and input.device.type == "cpu" and torch.is_autocast_enabled("cpu"):
+        return None  # There autocast leaves `torch.convolution` in its own dtype.
     if axes is not None and weight.dim() != axes:
         return None
     return input, weight, bias, tuple([tuple(a) if isinstance(a, list) else a for a in arguments])

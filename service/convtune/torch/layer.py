@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -11,9 +11,11 @@ from torch.compiler import is_dynamo_compiling
 from convkernels.problem import Problem
 from convkernels.vocabulary import Op
 from convtune.torch.calls import DTYPES, deterministic, geometry_for, memory_format, tf32_allowed
-from convtune.torch.replay import Mismatch
+from convtune.torch.replay import Misaligned, Mismatch
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+Run = Callable[..., Any]
+"""`Replay.run`, or what stands in for it."""
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
 
@@ -26,16 +28,32 @@ class Counts:
         self.fallbacks: Counter[str] = Counter()
 
 
+class Shortcuts(NamedTuple):
+    """Runs that each do a whole pass of a step, at a fraction of the host's time for its parts.
+
+    Whatever they cannot take goes the long way, which also counts the fault.
+    """
+
+    forward: Run | None = None
+    backward: Run | None = None
+    """It makes every gradient that the layer has a plan for."""
+    casts: bool = False
+    """Whether they are for parameters in float32 under autocast."""
+
+
+_NO_SHORTCUTS = Shortcuts()
+
+
 class Layer:
-    """`runs` are `Replay.run` or stand in for it. With `reproducible`, they may run under
-    PyTorch's determinism flag."""
+    """With `reproducible`, its runs are allowed under PyTorch's determinism flag."""
 
     def __init__(
         self,
         problem: Problem,
-        runs: Mapping[Op, Callable[..., Any]],
+        runs: Mapping[Op, Run],
         counts: Counts,
         reproducible: bool = False,
+        shortcuts: Shortcuts = _NO_SHORTCUTS,
     ) -> None:
         self.problem = problem
         self.ops = frozenset(runs)
@@ -46,12 +64,49 @@ class Layer:
         self.format, self.dtype = memory_format(problem), DTYPES[problem.dtype]
         self._tf32 = problem.compute == "tf32"
         self._bias_shape = problem.output[1:2] if problem.bias else None
+        self._whole_forward, self._whole_backward, self.casts = shortcuts
+        data, filter = bool(self._data), bool(self._filter)
+        self._planned = data, filter, filter and bool(problem.bias), False
+        self._gradient_ops = data + filter
+
+    def forward_pass(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The output, and the weight as autocast would hand it to the convolution."""
+        dtype = self.dtype
+        if self._whole_forward and weight.dtype is not dtype:
+            try:
+                self._check_flags(input)
+                results: tuple[Tensor, Tensor] = self._whole_forward(input, weight, bias)
+                self._counts.replayed += 1
+                return results
+            except Exception:
+                pass
+        if weight.dtype is not dtype:
+            weight = weight.to(dtype=dtype)
+        if bias is not None and bias.dtype is not dtype:
+            bias = bias.to(dtype=dtype)
+        return self.forward(input, weight, bias), weight
+
+    def backward_pass(
+        self, grad_output: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool], cast: bool
+    ) -> Gradients:
+        """`cast` tells whether `weight` is a copy of the parameter in another dtype."""
+        if self._whole_backward and wanted == self._planned and cast is self.casts:
+            try:
+                self._check_flags(input)
+                gradients: Gradients = self._whole_backward(grad_output, input, weight)
+                self._counts.replayed += self._gradient_ops
+                return gradients
+            except Exception:
+                pass
+        return self.backward(grad_output, input, weight, wanted, False)
 
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self._forward:
             try:
                 self._check_flags(input)
-                output: Tensor = self._forward(input, weight, bias)
+                output: Tensor = self._forward(input, weight, bias)[0]
                 self._counts.replayed += 1
                 return output
             except Exception as error:
@@ -76,10 +131,10 @@ class Layer:
             try:
                 self._check_flags(input)
                 if data and self._data:
-                    grad_input, data = self._data(grad_output, input, weight), False
+                    grad_input, data = self._data(grad_output, input, weight)[0], False
                     self._counts.replayed += 1
                 if filter and self._filter:
-                    grad_weight, of_bias = self._filter(grad_output, input, weight)
+                    _, grad_weight, of_bias = self._filter(grad_output, input, weight)
                     grad_bias, filter, bias = of_bias if bias else None, False, False
                     self._counts.replayed += 1
             except Exception as error:
@@ -109,7 +164,7 @@ class _Forbidden(Exception):
 def _reason(error: Exception) -> str:
     if isinstance(error, _Forbidden):
         return str(error)
-    if isinstance(error, ValueError) and "aligned" in str(error):
+    if isinstance(error, Misaligned):
         return "misaligned view"
     if isinstance(error, Mismatch):
         return "a tensor changed its shape, dtype or device"
@@ -131,24 +186,22 @@ class _Convolution(torch.autograd.Function):
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer
     ) -> Tensor:
-        source, dtype = None, layer.dtype
-        if weight.dtype is not dtype:
-            source, weight = weight, weight.to(dtype=dtype)
-        ctx.own = layer, source
-        if bias is not None and bias.dtype is not dtype:
-            bias = bias.to(dtype=dtype)
-        ctx.save_for_backward(input, weight)
-        return layer.forward(input, weight, bias)
+        output, cast = layer.forward_pass(input, weight, bias)
+        ctx.own = layer, None if cast is weight else weight
+        ctx.save_for_backward(input, cast)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         (layer, source), (input, weight) = ctx.own, ctx.saved_tensors
-        backward, create_graph = layer.backward, is_grad_enabled()
-        if create_graph and source is not None:
-            weight = weight + (source - source.detach()).to(weight.dtype)  # The missing node.
+        backward, wanted, cast = layer.backward_pass, ctx.needs_input_grad, source is not None
+        if is_grad_enabled():
+            if cast:
+                weight = weight + (source - source.detach()).to(weight.dtype)  # The missing node.
+            return *layer.backward(grad_output, input, weight, wanted, True), None
         if is_dynamo_compiling():  # Compiled autograd would free tensors whose address is in use.
             backward = torch.compiler.disable(backward)  # type: ignore[no-untyped-call]
-        return *backward(grad_output, input, weight, ctx.needs_input_grad, create_graph), None
+        return *backward(grad_output, input, weight, wanted, cast), None
 
 
 # Skips the Python half of `Function.apply`, which serves functorch: that never gets here.

@@ -87,7 +87,7 @@ def _opaque(layer: Layer, router: str) -> Layer:
             t if t is None or t.dim() == 1 else t.contiguous(memory_format=layout) for t in tensors
         ]
         result = getattr(ops, op)(*packed, name)
-        return (*result, None)[:2] if op == "backward_filter" else result
+        return (None, *result, None)[:3] if op == "backward_filter" else (result,)
 
     # Tracing runs no plan, but a fault in it must still show in the report.
     counts = Counts()

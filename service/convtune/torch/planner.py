@@ -1,38 +1,39 @@
 """Planner: from a job's plans to the layers that it runs, on one rank."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from time import monotonic
 
 import torch
 
-from convkernels.errors import DeviceLost, Unavailable
+from convkernels.errors import ConvtuneError, DeviceLost
 from convkernels.floor import floor_us
 from convkernels.form import Form
 from convkernels.problem import Problem
+from convkernels.result import Description
 from convkernels.vocabulary import Op
 from convtune import runtime
 from convtune.torch import calls
-from convtune.torch.audition import audition, measure_overhead_us
-from convtune.torch.decision import Candidate, Verdict, decide, host_price
+from convtune.torch.audition import audition
+from convtune.torch.builder import Builder
+from convtune.torch.decision import Candidate, Verdict, decide, decide_ops, host_price, taken
+from convtune.torch.host import COLD_FACTOR, measure_host_us
 from convtune.torch.layer import Counts, Layer
 from convtune.torch.plans import Entry, Plans
-from convtune.torch.replay import Replay
 from convtune.torch.service import Service
 from convtune.torch.trial import Disagreement
+
+# A layer that saves this much is replaced whatever it costs the host, and is slow to time.
+OBVIOUS_GAIN_US = 5000
 
 
 class Planner:
     def __init__(self, place: torch.device, workspace_limit: int) -> None:
         self.place, self.workspace_limit = place, workspace_limit
         self.deterministic = calls.deterministic()
-        with self._current():
-            self.device = runtime.local_device(
-                "cuda" if place.type == "cuda" else "cpu", place.index or 0
-            )
-            self.target = self.device.target
-        self._replays: dict[tuple[str, str], Replay] = {}
+        self.builder = Builder(place, workspace_limit)
+        self.target = self.builder.device.target
 
     def complete(
         self, plans: Plans, wanted: Mapping[str, int], service: Service | None, budget_s: float
@@ -55,19 +56,27 @@ class Planner:
         answers = dict(
             zip(missing, service.entries(missing, budget_s), strict=True) if missing else ()
         )
-        self._compile_ahead(answers.items())
+        self.builder.compile_ahead(
+            (p, entry.answer) for p, entry in answers.items() if entry.answer
+        )
         for problem, entry in answers.items():
             if problem.key not in wanted and monotonic() > deadline:
                 continue  # Earlier runs' unseen shapes can be many, and other ranks are waiting.
             # An outage must not erase an answer that another run could still use.
             if entry.answer or entries[problem.key].answer is None:
                 entries[problem.key] = self._auditioned(problem, entry)
-        overhead_us = measure_overhead_us() if self.times_the_host(plans) else plans.overhead_us
-        return plans.model_copy(update={"entries": entries, "overhead_us": overhead_us})
+        heard = {calls.with_op(p, "forward").key for p in answers if entries[p.key].pytorch_us}
+        added_us = {key: us for key, us in plans.host_added_us.items() if key not in heard}
+        plans = plans.model_copy(update={"entries": entries})
+        for forward, candidate in self._candidates(plans, {}).items():
+            if forward.key in heard and not self.deterministic:
+                with suppress(ConvtuneError, RuntimeError):  # The decision then assumes a figure.
+                    added_us |= self._host_added_us(forward, candidate.entries)
+        return plans.model_copy(update={"host_added_us": added_us})
 
     def times_the_host(self, plans: Plans) -> bool:
         """Only a job that starts the plans does, so that later ones decide as it did."""
-        begun = plans.overhead_us is not None or any(e.answer for e in plans.entries.values())
+        begun = plans.slack_us is not None or any(e.answer for e in plans.entries.values())
         return not self.deterministic and not (begun and plans.device == self.target.id)
 
     def empty(self, like: Plans | None = None) -> Plans:
@@ -86,22 +95,21 @@ class Planner:
         """The layers that have a plan for some op, and the verdict on every entry."""
         verdicts, chosen = {}, []
         for forward, candidate in self._candidates(plans, route_us).items():
-            for op, verdict in decide(candidate, plans, price).items():
+            for op, verdict in decide(candidate, plans.mode, price).items():
                 problem = calls.with_op(forward, op)
                 verdicts[problem.key] = verdict
-                chosen += [] if verdict.reason else [(problem, candidate.entries[op])]
-        self._compile_ahead(chosen)
-        runs: dict[Problem, dict[Op, Replay]] = defaultdict(dict)
-        for problem, entry in chosen:
+                if not verdict.reason and (answer := candidate.entries[op].answer):
+                    chosen.append((problem, answer))
+        self.builder.compile_ahead(chosen)
+        built: dict[Problem, dict[Op, Description]] = defaultdict(dict)
+        for problem, answer in chosen:
             try:
-                runs[calls.with_op(problem, "forward")][problem.op] = self._replay(problem, entry)
+                self.builder.replay(problem, {problem.op: answer})
+                built[calls.with_op(problem, "forward")][problem.op] = answer
             except Exception as error:
                 verdicts[problem.key] = Verdict(f"the plan does not build: {_first_line(error)}")
-        return [
-            Layer(forward, {op: r.run for op, r in replays.items()}, counts, self.deterministic)
-            for forward, replays in runs.items()
-            if replays
-        ], verdicts
+        layers = [self.builder.layer(*each, counts, self.deterministic) for each in built.items()]
+        return layers, verdicts
 
     def _candidates(self, plans: Plans, route_us: Mapping[str, float]) -> dict[Problem, Candidate]:
         grouped: dict[Problem, dict[Op, Entry]] = defaultdict(dict)
@@ -109,7 +117,12 @@ class Planner:
             problem, objection = Problem.from_key(key), self._objection(plans, entry)
             usable = Entry(reason=objection) if objection else entry
             grouped[calls.with_op(problem, "forward")][problem.op] = usable
-        return {p: Candidate(entries, route_us.get(p.key, 0)) for p, entries in grouped.items()}
+        return {
+            layer: Candidate(
+                entries, plans.host_added_us.get(layer.key), route_us.get(layer.key, 0)
+            )
+            for layer, entries in grouped.items()
+        }
 
     def _objection(self, plans: Plans, entry: Entry) -> str | None:
         """Why this job may not use an answer that an earlier one was given."""
@@ -128,37 +141,26 @@ class Planner:
         if entry.answer is None:
             return entry
         try:
-            replay = self._replay(problem, entry)
-            return audition(entry, replay, self.device, self.place, not self.deterministic)
+            replay = self.builder.replay(problem, {problem.op: entry.answer})
+            device, timed = self.builder.device, not self.deterministic
+            return audition(problem, entry, replay, device, self.place, timed)
         except DeviceLost:
             raise
         except Exception as error:
             reason = f"{entry.answer.algorithm}: {_first_line(error)}"
             return Entry(reason=reason, pending=not isinstance(error, Disagreement))
 
-    def _replay(self, problem: Problem, entry: Entry) -> Replay:
-        assert entry.answer is not None
-        identity = problem.key, str(entry.answer.algorithm)
-        if identity not in self._replays:
-            calls.geometry_for(problem)
-            with self._current():
-                plan = runtime.build(self.device, problem, entry.answer)
-            if plan.workspace_bytes > self.workspace_limit:
-                raise Unavailable(f"needs {plan.workspace_bytes} bytes of workspace here")
-            self._replays[identity] = Replay(problem, plan, self.place)
-        return self._replays[identity]
-
-    def _compile_ahead(self, entries: Iterable[tuple[Problem, Entry]]) -> None:
-        wanted = [
-            (problem, entry.answer.algorithm)
-            for problem, entry in entries
-            if entry.answer and (problem.key, str(entry.answer.algorithm)) not in self._replays
-        ]
-        with suppress(Exception):  # Building meets the same fault, and reports it for its op.
-            runtime.compile_ahead(self.device, wanted)
-
-    def _current(self) -> "torch.cuda.device | nullcontext[None]":
-        return torch.cuda.device(self.place) if self.place.type == "cuda" else nullcontext()
+    def _host_added_us(self, forward: Problem, entries: Mapping[Op, Entry]) -> dict[str, float]:
+        """The layer's figure by its key, if the choice in an eager step may depend on it."""
+        gains = taken(decide_ops(entries, "eager"))
+        if not 0 < (saved_us := sum(gain or 0 for gain in gains.values())) < OBVIOUS_GAIN_US:
+            return {}
+        answers = {op: answer for op in gains if (answer := entries[op].answer)}
+        layer = self.builder.layer(forward, answers, Counts(), reproducible=False)
+        ours_us, theirs_us = measure_host_us(layer, entries, self.place)
+        if self.place.type == "cpu":  # There the host's time holds the ops' own.
+            return {forward.key: round(ours_us - theirs_us + saved_us, 1)}
+        return {forward.key: round(COLD_FACTOR * ours_us - theirs_us, 1)}
 
 
 def _first_line(error: Exception) -> str:

@@ -9,6 +9,7 @@ from convkernels.result import Description, Measure
 
 Mode = Literal["eager", "compile", "graph", "always"]
 Key = Annotated[str, AfterValidator(lambda key: Problem.from_key(key).key)]
+Difference = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class Entry(BaseModel):
@@ -24,7 +25,7 @@ class Entry(BaseModel):
     time_us: Measure | None = None
     pytorch_us: Measure | None = None
     pytorch_without_bias_us: Measure | None = None
-    host_added_us: Annotated[float, Field(allow_inf_nan=False)] = 0
+    host_added_us: Difference = 0
     version_cost_us: Measure = 0
     """How much faster the service's best is than the best that this job can replay."""
 
@@ -35,8 +36,8 @@ class Plans(BaseModel):
     version: Literal[1] = 1
     device: str
     mode: Mode = "eager"
-    overhead_us: Measure | None = None
-    """The host's time for taking a layer through Python, forward and backward."""
     slack_us: Measure | None = None
     """The host time that an eager step on a GPU has to spare."""
     entries: dict[Key, Entry]
+    host_added_us: dict[Key, Difference] = {}
+    """By forward op, what a whole layer's plans add to the host's time in an eager step."""

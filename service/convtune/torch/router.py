@@ -85,7 +85,7 @@ class Router:
             input = input.to(dtype=layer.dtype, memory_format=layer.format)
         if grad:
             return differentiable(input, weight, bias, layer)
-        return layer.forward(*calls.autocast(input, weight, bias))
+        return layer.forward_pass(input, weight, bias)[0]
 
     def is_known(self, problem: Problem, ops: Iterable[Op]) -> bool:
         """If not, the ops that are new are passed on to be tuned for the next run."""

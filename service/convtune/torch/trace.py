@@ -41,6 +41,8 @@ class Trace:
     """How often each was reached."""
     functions: Counter[str] = field(default_factory=Counter)
     """How many of PyTorch's functions ran inside each module: a function mode taxes them all."""
+    casts: bool = False
+    """Whether autocast copied some float32 weight."""
 
     def workload(self, name: str | None = None) -> workloads.Workload:
         counts: Counter[tuple[Problem, ...]] = Counter()
@@ -79,6 +81,7 @@ class _Watcher(Listener):
             problem = calls.problem_of(*calls.autocast(input, weight, bias), geometry)
         except Unavailable as reason:
             return Site(module, None, reason=str(reason))
+        self.trace.casts |= weight.dtype is torch.float32 and problem.dtype != "float32"
         ops = tuple(calls.needed_ops(input, weight, bias))
         return Site(module, problem, ops, not calls.is_dense(input))
 

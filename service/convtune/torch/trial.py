@@ -45,7 +45,7 @@ class Trial:
 
     def __init__(self, problem: Problem, device: Device, place: torch.device) -> None:
         self.problem, self._device = problem, device
-        pytorch = pytorch_op(problem, bool(problem.bias))
+        pytorch = _pytorch_op(problem, bool(problem.bias))
         generator = torch.Generator(place).manual_seed(0)
         dtype, layout = DTYPES[problem.dtype], memory_format(problem)
 
@@ -71,7 +71,7 @@ class Trial:
         """PyTorch's first call, in which `cudnn.benchmark` searches."""
 
     def pytorch_without_bias(self) -> Run:
-        run = partial(pytorch_op(self.problem, bias=False), *self._tensors)
+        run = partial(_pytorch_op(self.problem, bias=False), *self._tensors)
         run()
         return run
 
@@ -98,7 +98,7 @@ class Trial:
         return [Timing(*map(median, zip(*taken, strict=True))) for taken in timings]
 
 
-def pytorch_op(problem: Problem, bias: bool) -> Callable[..., Any]:
+def _pytorch_op(problem: Problem, bias: bool) -> Callable[..., Any]:
     """PyTorch's own op, which takes and returns what `Replay.run` does."""
     aten, geometry, op = torch.ops.aten, geometry_for(problem), problem.op
     convolve, differentiate = aten.convolution.default, aten.convolution_backward.default
@@ -106,18 +106,18 @@ def pytorch_op(problem: Problem, bias: bool) -> Callable[..., Any]:
     mask = [data, not data, bias and not data]
 
     def forward(input: Tensor, weight: Tensor, values: Tensor | None) -> Any:
-        return convolve(input, weight, values if bias else None, *geometry)
+        return convolve(input, weight, values if bias else None, *geometry), None
 
     def backward(*tensors: Tensor) -> Any:
         # Some backends also return gradients that the mask leaves out.
-        grad_input, grad_weight, grad_bias = differentiate(*tensors, sizes, *geometry, mask)
-        return grad_input if data else (grad_weight, grad_bias if bias else None)
+        gradients = differentiate(*tensors, sizes, *geometry, mask)
+        return [each if wanted else None for each, wanted in zip(gradients, mask, strict=True)]
 
     return forward if op == "forward" else backward
 
 
-def _tensors(result: Any) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else [t for t in result if t is not None]
+def _tensors(results: Sequence[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in results if tensor is not None]
 
 
 def _largest(tensor: Tensor) -> float:

@@ -23,7 +23,7 @@ from convkernels.algorithms.cudnn.plans import (
 )
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
-from convkernels.program import WORKSPACE, Frame, Program, Runner
+from convkernels.program import Frame, Program, Runner, Scales
 from convkernels.target import Target
 from convkernels.variant import Attribute, Variant
 from convkernels.view import ALIGNMENT
@@ -110,10 +110,10 @@ class Cudnn(Algorithm):
 
             def run(frame: Frame) -> None:
                 for uid, buffer, offset in tensors:
-                    pointers[uid] = frame.pointers[buffer] + offset
+                    pointers[uid] = frame.start_of(buffer) + offset
                 if has_scalars:
-                    values[:] = [*scalars(frame.scales)]
-                scratch = frame.pointers[WORKSPACE] + workspace.offset_bytes if workspace else 0
+                    values[:] = [*scalars(Scales(*frame.scales))]
+                scratch = frame.address(workspace) if workspace else 0
                 handle.execute(graph, index, pointers, scratch, frame.stream)
 
             return run

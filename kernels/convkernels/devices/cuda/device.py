@@ -17,7 +17,8 @@ from convkernels.devices.cuda.identity import identify
 from convkernels.devices.cuda.launch import launcher
 from convkernels.devices.cuda.stopwatch import Stopwatch
 from convkernels.errors import DeviceError, DeviceLost, TooLarge
-from convkernels.program import Kernel, Launch, Runner
+from convkernels.plan import Step
+from convkernels.program import Frame, Kernel, Launch
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _LOADED_KERNELS = 4096
@@ -76,7 +77,7 @@ class CudaDevice(Device):
     def work_ahead(self, work: Callable[[], T]) -> Future[T]:
         return self._compilers.call(work)
 
-    def bind(self, launch: Launch) -> Runner:
+    def bind(self, launch: Launch, frame: Frame) -> Step:
         function = self._function(launch.kernel)
         if launch.shared_bytes:
             static = driver.funcGetAttribute(
@@ -86,7 +87,7 @@ class CudaDevice(Device):
             if static + launch.shared_bytes > _DEFAULT_SHARED_BYTES:
                 limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver.funcSetAttribute(function.ptr, limit, self.target.shared_bytes - static)
-        run = launcher(launch, function.ptr, self.target.architecture)
+        run = launcher(launch, frame, function.ptr, self.target.architecture)
         vars(run)["function"] = function  # Its module is unloaded with the last reference.
         return run
 

@@ -1,61 +1,49 @@
-"""Kernel launches whose arguments are packed once, so that a call only patches its pointers."""
+"""Kernel launches whose arguments are packed once."""
 
 from array import array
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
 from cupy.cuda import driver
 
-from convkernels.program import Frame, Launch, Runner, Scales
+from convkernels.plan import Step
+from convkernels.program import Argument, Frame, Launch
 from convkernels.view import View
 
-Start = Callable[[int, int, int], None]
-"""Takes the last three arguments of cuLaunchKernel: the stream, a `void**`, and a zero."""
 
+def launcher(launch: Launch, frame: Frame, function: int, architecture: int) -> Step:
+    constants: list[array[int]] = []
 
-def launcher(launch: Launch, function: int, architecture: int) -> Runner:
-    if architecture >= 90 and _awaits_earlier_kernels(launch.kernel.source):
-        return with_arguments(launch, _early_start(launch, function))
-    shape = (*_xyz(launch.grid), *_xyz(launch.block), launch.shared_bytes)
-    return with_arguments(launch, partial(driver.launchKernel, function, *shape))
-
-
-def with_arguments(launch: Launch, start: Start) -> Runner:
-    """Integers and pointers get eight bytes each.
-
-    They are in arrays because a write to one costs a fraction of a write through ctypes.
-    """
-    slots, last_scales = array("q", [0] * len(launch.arguments)), Scales()
-    scales, table = array("d", last_scales), array("Q")
-    structs, views = [], []
-    for index, argument in enumerate(launch.arguments):
-        table.append(slots.buffer_info()[0] + 8 * index)
+    def place(argument: Argument) -> int:
         if isinstance(argument, View):
-            views.append((index, argument.buffer, argument.offset_bytes))
-        elif isinstance(argument, bytes):
-            structs.append(array("B", argument))
-            table[index] = structs[-1].buffer_info()[0]
-        elif argument == "scales":
-            table[index] = scales.buffer_info()[0]
-        else:
-            slots[index] = ((argument or 0) + 2**63) % 2**64 - 2**63
-    address = table.buffer_info()[0]
+            slot = frame.slots[argument.buffer, argument.offset_bytes]
+            return frame.addresses.buffer_info()[0] + slot * frame.addresses.itemsize
+        if isinstance(argument, str):
+            return frame.scales.buffer_info()[0]
+        if isinstance(argument, bytes):
+            constants.append(array("B", argument))
+        else:  # Eight bytes serve an integer of any width.
+            constants.append(array("Q", [(argument or 0) % 2**64]))
+        return constants[-1].buffer_info()[0]
 
-    def run(frame: Frame) -> None:
-        nonlocal last_scales
-        pointers = frame.pointers
-        for index, buffer, offset in views:
-            slots[index] = pointers[buffer] + offset
-        if frame.scales is not last_scales:
-            scales[0], scales[1], scales[2] = last_scales = frame.scales
-        start(frame.stream, address, 0)
-
-    vars(run)["memory"] = table, structs  # It holds only their addresses.
-    return run
+    table = array("Q", map(place, launch.arguments))
+    is_early = architecture >= 90 and _awaits_earlier_kernels(launch.kernel.source)
+    step = (_early if is_early else _plain)(launch, frame, function, table.buffer_info()[0])
+    vars(step)["memory"] = table, constants  # It holds only their addresses.
+    return step
 
 
-def _early_start(launch: Launch, function: int) -> Start:
+def _plain(launch: Launch, frame: Frame, function: int, arguments: int) -> Step:
+    shape = (*_xyz(launch.grid), *_xyz(launch.block), launch.shared_bytes)
+    enqueue = partial(driver.launchKernel, function, *shape)
+
+    def step() -> None:
+        enqueue(frame.stream, arguments, 0)
+
+    return step
+
+
+def _early(launch: Launch, frame: Frame, function: int, arguments: int) -> Step:
     """See include/early.cuh. CuPy has no launch that takes attributes."""
     from cuda.bindings import driver as cuda
 
@@ -66,18 +54,18 @@ def _early_start(launch: Launch, function: int) -> Start:
     config.gridDimX, config.gridDimY, config.gridDimZ = _xyz(launch.grid)
     config.blockDimX, config.blockDimY, config.blockDimZ = _xyz(launch.block)
     config.sharedMemBytes, config.attrs, config.numAttrs = launch.shared_bytes, [early], 1
-    enqueue = partial(cuda.cuLaunchKernelEx, config, cuda.CUfunction(function))
+    enqueue = partial(cuda.cuLaunchKernelEx, config, cuda.CUfunction(function), arguments, 0)
     last_stream = 0
 
-    def start(stream: int, arguments: int, extra: int) -> None:
+    def step() -> None:
         nonlocal last_stream
-        if stream != last_stream:
-            config.hStream = last_stream = stream
-        (status,) = enqueue(arguments, extra)
+        if frame.stream != last_stream:
+            config.hStream = last_stream = frame.stream
+        (status,) = enqueue()
         if status:
             raise driver.CUDADriverError(int(status))
 
-    return start
+    return step
 
 
 @cache

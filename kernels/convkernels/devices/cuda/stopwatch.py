@@ -9,14 +9,12 @@ from time import perf_counter
 import cupy
 
 from convkernels.devices.base import Device, Timing
-from convkernels.plan import UNSCALED
 from convkernels.program import Frame, Kernel, Launch
 
 _SOURCE = Path(__file__).with_name("stopwatch.cu")
 _HOLD_LIMIT_NS = 20_000_000
 # The eviction is the same work each time, so when it is this slow the GPU is busy or throttled.
 _DISTURBED, _TRIES = 2.0, 3
-_FRAME = Frame({}, 0, UNSCALED)
 
 
 class Stopwatch:
@@ -26,11 +24,11 @@ class Stopwatch:
         device.set_bytes(self._zeros.address, 0, self._zeros.nbytes)
         arguments = self._zeros.address, self._zeros.nbytes // 16
         grid = (8 * device.target.sm_count,)
-        self._evict = device.bind(Launch(Kernel(_SOURCE, "evict"), grid, (256,), arguments))
+        evict = Launch(Kernel(_SOURCE, "evict"), grid, (256,), arguments)
         self._pinned = cupy.cuda.PinnedMemory(8, cupy.cuda.runtime.hostAllocMapped)
         self._released = ctypes.c_int64.from_address(self._pinned.ptr)
-        arguments_of_hold = self._pinned.ptr, _HOLD_LIMIT_NS
-        self._hold = device.bind(Launch(Kernel(_SOURCE, "hold"), (1,), (1,), arguments_of_hold))
+        hold = Launch(Kernel(_SOURCE, "hold"), (1,), (1,), (self._pinned.ptr, _HOLD_LIMIT_NS))
+        self._evict, self._hold = device.bind(evict, Frame()), device.bind(hold, Frame())
         self._events = [cupy.cuda.Event() for _ in range(3)]
         self._calm_eviction_ms = inf
 
@@ -40,9 +38,9 @@ class Stopwatch:
         for _ in range(_TRIES):
             self._released.value = 0
             try:
-                self._hold(_FRAME)
+                self._hold()
                 before.record(stream)
-                self._evict(_FRAME)
+                self._evict()
                 start.record(stream)
                 called = perf_counter()
                 run()
