@@ -93,7 +93,7 @@ def test_an_eager_step_spends_only_the_host_time_that_it_can_spare(mode, slack_u
     assert all("cannot spare" in reason for reason in reasons.values() if reason)
 
 
-@pytest.mark.parametrize(("behind_s", "slack_us"), [(0.0005, 0), (0.005, 12600)])
+@pytest.mark.parametrize(("behind_s", "slack_us"), [(0.0005, 240), (0.005, 12600)])
 def test_slack_is_how_far_the_device_lags_behind_the_host(place, monkeypatch, behind_s, slack_us):
     clock = cycle([0, 0.008, 0.008 + behind_s])
     monkeypatch.setattr("convtune.torch.slack.perf_counter", lambda: next(clock))
@@ -145,7 +145,7 @@ def test_the_job_measures_what_a_layer_costs_its_host(url, place, monkeypatch, d
 
     monkeypatch.setattr("convtune.torch.trial.Trial.race", one_sided_race)
     monkeypatch.setattr("convtune.torch.host.perf_counter", lambda: sum(spent_s))
-    monkeypatch.setattr(Layer, "backward_pass", taking(delay_s, Layer.backward_pass))
+    monkeypatch.setattr(Layer, "check_flags", taking(delay_s, Layer.check_flags))
     if place == "cpu":  # There PyTorch's host time holds its 2 ms.
         monkeypatch.setattr(torch, "conv2d", taking(0.002, torch.conv2d))
     *_, report = twins(single, url, place, mode="eager")

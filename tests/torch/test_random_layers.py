@@ -12,6 +12,7 @@ from convkernels.form import Form
 from convtune.json_files import write_json
 from convtune.runtime import local_device
 from convtune.torch import accelerate, record
+from convtune.torch.layer import Layer
 from convtune.torch.plans import Entry, Plans
 from convtune.workloads import Defaults
 from convtune.workloads.files import load
@@ -38,6 +39,11 @@ def random_layer(random):
     return nn.Sequential(layer, nn.ELU(inplace=True)), example
 
 
+def plan_with_guesses(path, problems, target):
+    entries = {p.key: Entry(answer=next(guesses(Form.of(p), target))) for p in problems}
+    write_json(path, Plans(device=target.id, mode="always", entries=entries))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_outputs_gradients_and_strides_are_pytorchs(place, compiled, tmp_path):
     target, path = local_device(place).target, tmp_path / "file.json"
@@ -49,8 +55,7 @@ def test_outputs_gradients_and_strides_are_pytorchs(place, compiled, tmp_path):
         with record(path), autocast:
             plain(example)
         problems = random.sample(load(str(path), Defaults()).problems, random.randint(1, 3))
-        entries = {p.key: Entry(answer=next(guesses(Form.of(p), target))) for p in problems}
-        write_json(path, Plans(device=target.id, mode="always", entries=entries))
+        plan_with_guesses(path, problems, target)
         model = deepcopy(plain)
         with autocast:
             report = accelerate(model, example, plans=path)
@@ -64,3 +69,19 @@ def test_outputs_gradients_and_strides_are_pytorchs(place, compiled, tmp_path):
         with autocast:
             assert_same(results(model), results(plain), 0.05 if seed % 3 == 2 else 1e-4)
         assert (report.replayed, report.fallbacks) == (len(problems), {}), seed
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_filter_gradient_that_is_summed_in_pieces(place, dtype, tmp_path, monkeypatch):
+    plain = nn.Conv2d(32, 32, 5, padding=2, groups=32).to(place, memory_format=torch.channels_last)
+    size = 40 if place == "cuda" else 6
+    example = torch.randn(16, size, size, 32, device=place).movedim(-1, 1).requires_grad_()
+    model, path = deepcopy(plain), tmp_path / "file.json"
+    with torch.autocast(place, dtype):
+        with record(path):
+            plain(example)
+        plan_with_guesses(path, load(str(path), Defaults()).problems, local_device(place).target)
+        accelerate(model, example, plans=path)
+        for name in ("forward", "backward"):
+            monkeypatch.setattr(Layer, name, lambda *_: pytest.fail("no shortcut was taken"))
+        assert_same(step(model, example), step(plain, example), 0.02)

@@ -14,9 +14,9 @@ from convtune.torch.layer import Counts, Layer
 from convtune.torch.router import Router
 
 # A timing repeats one call, so all its code is in the caches. Amid a step most of PyTorch's still
-# is, since every layer runs it, but ours is not.
-COLD_FACTOR = 1.3
-WARM_UPS, ROUNDS = 2, 9
+# is, since every layer runs it, but ours is not: whole steps on an H100's host showed 1.4 to 1.8.
+COLD_FACTOR = 1.5
+WARM_UPS, ROUNDS = 2, 15
 
 
 def measure_host_us(layer: Layer, ops: Collection[Op], place: torch.device) -> tuple[float, float]:

@@ -21,7 +21,8 @@ from convkernels.problem import Problem
 from convkernels.vocabulary import Op
 from convtune.torch import calls
 from convtune.torch.calls import Geometry
-from convtune.torch.layer import Counts, Layer, differentiable
+from convtune.torch.layer import Counts, Layer
+from convtune.torch.node import differentiable
 from convtune.torch.router import MAX_ROUTES, Router
 
 _routers: WeakValueDictionary[str, Router] = WeakValueDictionary()

@@ -1,13 +1,15 @@
 """A layer's forward or backward pass as one program, with autocast's copies of its parameters."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from convkernels.algorithms import catalog
+from convkernels.errors import Unavailable
 from convkernels.form import Form, roles
 from convkernels.problem import Problem
-from convkernels.program import Program
+from convkernels.program import Launch, Program
 from convkernels.steps.copy import Copy, copy_all
 from convkernels.target import Target
 from convkernels.variant import Variant
@@ -52,11 +54,14 @@ def lower_pass(layer: Problem, variants: Mapping[Op, Variant], target: Target, c
     made = [inner[name] for problem in problems for name in problem.outputs]
     given = [inner[name] for name in takes if name in inner]
 
-    copies = []
+    forms, copies = {problem.op: Form.of(problem) for problem in problems}, []
+    wide = _unrounded(forms, variants, target) if casts else {}
     parameters = given if is_forward else made
     for index, view in enumerate(parameters if casts else ()):
         if view.buffer in _PARAMETERS:
-            parameters[index] = full = replace(view, dtype="float32")
+            parameters[index] = inner[view.buffer] = full = replace(view, dtype="float32")
+            if wide:
+                continue
             if view.buffer == "filter":
                 made.append(cast := replace(view, buffer="cast_filter"))
             else:
@@ -67,6 +72,26 @@ def lower_pass(layer: Problem, variants: Mapping[Op, Variant], target: Target, c
     copy_all(program, copies if is_forward else [])
     for problem in problems:
         views = {role: inner[name] for name, role in roles(problem).items()}
-        catalog.append(program, Form.of(problem), views, variants[problem.op])
+        catalog.append(program, (forms | wide)[problem.op], views, variants[problem.op])
     copy_all(program, [] if is_forward else copies)
     return Pass(program, given, made, shapes, read, returns)
+
+
+def _unrounded(
+    forms: Mapping[Op, Form], variants: Mapping[Op, Variant], target: Target
+) -> dict[Op, Form]:
+    """The filter gradient in float32, which needs no copy, if that changes only the step that adds
+    up partial sums. Any other change would make a kernel that no worker has verified."""
+    op: Op = "backward_filter"
+    if op not in forms or catalog.needs_device(variants[op]):
+        return {}
+
+    def before_sums(form: Form) -> list[object]:
+        steps = catalog.lower(form, variants[op], target).steps
+        return [s for s in steps if not (isinstance(s, Launch) and s.kernel.name == "sums")]
+
+    wide = forms[op].but(result_dtype="float32", bias_dtype="float32")
+    with suppress(Unavailable):
+        if before_sums(wide) == before_sums(forms[op]):
+            return {op: wide}
+    return {}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, get_autocast_dtype, is_grad_enabled
@@ -14,7 +15,8 @@ from convkernels.vocabulary import Op
 from convtune.torch import calls
 from convtune.torch.calls import PLAIN, Arguments, tf32_allowed
 from convtune.torch.guards import Guard, guard_like, never
-from convtune.torch.layer import Counts, Layer, differentiable
+from convtune.torch.layer import Counts, Layer
+from convtune.torch.node import differentiable
 
 MAX_ROUTES = 4096
 
@@ -26,6 +28,8 @@ class Route:
     layer: Layer | None = None
     fallback: str | None = None
     """A reason to count. A layer that was left to PyTorch on purpose has none."""
+    cast: Callable[[Tensor], Tensor] | None = None
+    """Autocast's copy of the input."""
     fits: Guard = never
     state: object = None
     tf32: bool | None = None
@@ -80,12 +84,11 @@ class Router:
             if route.fallback:
                 self.counts.fallbacks[route.fallback] += 1
             return None
-        if input.dtype is not layer.dtype:
-            # One copy for autocast and the layout, which the filter gradient then finds done too.
-            input = input.to(dtype=layer.dtype, memory_format=layer.format)
-        if grad:
+        if route.cast:
+            input = route.cast(input)
+        if grad or layer.casts:
             return differentiable(input, weight, bias, layer)
-        return layer.forward_pass(input, weight, bias)[0]
+        return layer.forward(*calls.autocast(input, weight, bias))
 
     def is_known(self, problem: Problem, ops: Iterable[Op]) -> bool:
         """If not, the ops that are new are passed on to be tuned for the next run."""
@@ -136,4 +139,13 @@ class Router:
         layer = self.layers.get(problem.key)
         if layer and problem.key not in self._strided and not calls.is_dense(input):
             return Route(fallback="strided view")
-        return Route(layer)
+        return Route(layer, cast=_cast(input, layer) if layer else None)
+
+
+def _cast(input: Tensor, layer: Layer) -> Callable[[Tensor], Tensor] | None:
+    if input.dtype is layer.dtype:
+        return None
+    if input.is_contiguous(memory_format=layer.format):  # These have no arguments to parse.
+        return Tensor.half if layer.dtype is torch.float16 else Tensor.bfloat16
+    # One copy for autocast and the layout, which the filter gradient then finds done too.
+    return partial(Tensor.to, dtype=layer.dtype, memory_format=layer.format)

@@ -14,6 +14,8 @@ PASSES = 4
 PASSES_IN_A_STEP = 3
 # The loss, the optimizer and the rest of a loop cost the host more than they cost the GPU.
 MARGIN = 0.1
+# Any step spares this share of its host time: it gets the GPU's gain whenever it reads a result.
+LEAST = 0.01
 
 
 def measure_slack_us(model: nn.Module, example: object, place: torch.device, trains: bool) -> float:
@@ -26,5 +28,6 @@ def measure_slack_us(model: nn.Module, example: object, place: torch.device, tra
             run()
             returned = perf_counter()
             synchronize(place)
-            spare_s.append(perf_counter() - returned - MARGIN * (returned - start))
-    return round(max(median(spare_s[1:]), 0) * (PASSES_IN_A_STEP if trains else 1) * 1e6)
+            host_s, behind_s = returned - start, perf_counter() - returned
+            spare_s.append(max(behind_s - MARGIN * host_s, LEAST * host_s))
+    return round(median(spare_s[1:]) * (PASSES_IN_A_STEP if trains else 1) * 1e6)
