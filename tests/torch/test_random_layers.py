@@ -1,6 +1,7 @@
 """Seeded random layers, with any subset of their ops replaced, against PyTorch."""
 
 from copy import deepcopy
+from itertools import product
 from random import Random
 
 import pytest
@@ -47,11 +48,12 @@ def plan_with_guesses(path, problems, target):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_outputs_gradients_and_strides_are_pytorchs(place, compiled, tmp_path):
     target, path = local_device(place).target, tmp_path / "file.json"
-    for seed in range(6 if compiled else 60 if place == "cpu" else 12):
+    seeds = range(6 if compiled else 60 if place == "cpu" else 12)
+    for seed, cast in [*product(seeds, [False]), *product(seeds[2::3], [True])]:
         random = Random(seed)
         plain, example = random_layer(random)
         plain, example = plain.to(place), example.to(place).requires_grad_()
-        autocast = torch.autocast(place, torch.bfloat16, enabled=seed % 3 == 2, cache_enabled=False)
+        autocast = torch.autocast(place, torch.bfloat16, enabled=cast, cache_enabled=False)
         with record(path), autocast:
             plain(example)
         problems = random.sample(load(str(path), Defaults()).problems, random.randint(1, 3))
@@ -67,7 +69,7 @@ def test_outputs_gradients_and_strides_are_pytorchs(place, compiled, tmp_path):
             return [*step(each, example, run), example.grad]
 
         with autocast:
-            assert_same(results(model), results(plain), 0.05 if seed % 3 == 2 else 1e-4)
+            assert_same(results(model), results(plain), 0.05 if cast else 1e-4)
         assert (report.replayed, report.fallbacks) == (len(problems), {}), seed
 
 
