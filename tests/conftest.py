@@ -21,6 +21,13 @@ def cuda():
     return open_device("cuda")
 
 
+@pytest.fixture(scope="session")
+def hopper(cuda):
+    if cuda.target.architecture != 90:
+        pytest.skip("needs a Hopper GPU")
+    return cuda
+
+
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.getfixturevalue(request.param)

@@ -38,10 +38,10 @@ def family_of(form):
     return FAMILIES["implicit_gemm_filter" if form.result == "w" else "implicit_gemm"]
 
 
-def random_case(seed, target):
+def random_case(seed, target, dtype=None, **set_knobs):
     """A problem, its form, and a variant that takes it."""
     rng = random.Random(seed)
-    dtype = rng.choice(["bfloat16"] * 4 + ["float16", "float16", "float32", "float32", "int8"])
+    dtype = dtype or rng.choice(["bfloat16"] * 4 + ["float16"] * 2 + ["float32"] * 2 + ["int8"])
     fixed = {"dtype": dtype, "layout": rng.choice(["channels_first", "channels_last"])}
     fixed |= {"kind": "convolution", "compute": "tf32" if dtype == "float32" else "float32"}
     while True:
@@ -56,7 +56,7 @@ def random_case(seed, target):
         for attempt in range(80):
             choices = KNOBS | SLIDING if slides and attempt < 40 else KNOBS
             knobs = {name: rng.choice(choices[name]) for name in family.parameters}
-            variant = Variant.of(family.name, **knobs)
+            variant = Variant.of(family.name, **knobs | set_knobs)
             try:
                 catalog.lower(form, variant, target)
             except Unavailable:

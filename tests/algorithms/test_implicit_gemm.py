@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from convkernels.algorithms.catalog import describe, lower
@@ -37,6 +38,8 @@ AWKWARD = [
     "f32.nhwc.i11x38x41x29.f3x38x3x3.d2.p2.math-tf32",
     "bf16.nhwc.i15x18x41x56.f36x18x5x3.d2x1.p3x1.bias",
     "f16.nchw.i7x40x9x20x24.f24x40x3x1x1.p1x0x0.bias",
+    "f32.nhwc.i3x56x21x19x43.f72x56x3x3x3.p1.bias.math-tf32",
+    "f32.nchw.i9x96x45x46.f104x96x3x3.p1.math-tf32",
 ]
 
 
@@ -123,6 +126,8 @@ def test_declines_with_the_reason(key, reason):
         ("fwd.bf16.nhwc.i32x144x24x24.f144x144x3x3.p1", True),
         ("fwd.bf16.nhwc.i2x112x32x40x40.f112x112x3x3x3.p1", True),
         ("wgrad.bf16.nhwc.i8x256x96x96.f256x256x3x3.p1", True),
+        ("wgrad.bf16.nhwc.i4x24x96x96x96.f48x24x1x1x1.s2", True),
+        ("wgrad.f32.nhwc.i8x96x12x40x40.f96x96x3x3x3.p1.math-tf32", True),
     ],
 )
 def test_promises_only_where_the_libraries_leave_room(key, promising):
@@ -130,8 +135,9 @@ def test_promises_only_where_the_libraries_leave_room(key, promising):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_hoppers_instructions_are_refused_elsewhere(op):
-    form = form_of(f"{op}.bf16.nhwc.i8x64x16x56x56.f64x64x3x3x3.p1")
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_hoppers_instructions_are_refused_elsewhere(op, dtype):
+    form = form_of(f"{op}.{dtype}.nhwc.i8x64x16x56x56.f64x64x3x3x3.p1.math-tf32")
     variant = next(offer.variant for offer in offers(form) if offer.variant["warpgroups"])
     with pytest.raises(Unavailable, match="Hopper"):
         lower(form, variant, H100.model_copy(update={"architecture": 100}))
@@ -233,6 +239,28 @@ def test_any_tiling_is_right(cuda, seed):
     verdict = check(cuda, form, variant)
     assert verdict.status == "ok", (problem.key, str(variant), verdict.reason)
     assert verdict.attributes == family_of(form).attributes(form, variant)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(36))
+def test_any_tiling_of_warpgroups_is_right_in_tf32(hopper, seed):
+    problem, form, variant = random_case(seed, hopper.target, "float32", warpgroups=1)
+    verdict = check(hopper, form, variant)
+    assert verdict.status == "ok", (problem.key, str(variant), verdict.reason)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", OPS)
+def test_warpgroups_round_both_factors_to_tf32(hopper, op):
+    form = form_of(f"{op}.f32.nhwc.i8x64x16x56x56.f64x64x3x3x3.p1.math-tf32")
+    variant = next(offer.variant for offer in offers(form) if offer.variant["warpgroups"])
+    plan, views = hopper.build(form, variant), form.views()
+
+    def result(value):
+        inputs = {role: np.full(views[role].size, value, np.float32) for role in form.inputs}
+        return hopper.execute(form, plan, inputs)[0][form.result]
+
+    np.testing.assert_array_equal(result(1 + 3 * 2**-12), result(1 + 2**-10))
 
 
 @pytest.mark.gpu

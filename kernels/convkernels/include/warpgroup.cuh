@@ -4,9 +4,8 @@
 
 INLINE uint32 matrix_start(uint32 shared_address) { return shared_address >> 4 & 0x3fff; }
 
-// A 16-deep matrix of 16-bit floats in shared memory, in blocks of 8 by 8 whose 128 bytes are
-// contiguous. Blocks lie `down` apart along the sum and `across` along the columns. All three
-// numbers count 16 bytes.
+// A matrix in shared memory, 32 bytes deep, in contiguous blocks of 8 by 16 bytes. Blocks lie
+// `down` apart along the sum and `across` along the columns. All three numbers count 16 bytes.
 INLINE uint64 matrix_descriptor(uint32 start, uint32 down, uint32 across) {
   return uint64(across) << 32 | (start + (down << 16));
 }
@@ -97,32 +96,37 @@ template <int COUNT> INLINE void take_registers() {
 #define SUMS_14 SUMS_13 ", %52, %53, %54, %55"
 #define SUMS_15 SUMS_14 ", %56, %57, %58, %59"
 #define SUMS_16 SUMS_15 ", %60, %61, %62, %63"
-#define START_MMA(TYPES, N, SHAPE, INPUTS, TURN)                                                  \
-  asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32." TYPES " {" SUMS_##N "}, " INPUTS     \
-               ", 1, 1, 1, " TURN ";" : TIES_##N                                                  \
+#define START_MMA(N, FORM, INPUTS, TURN)                                                          \
+  asm volatile("wgmma.mma_async.sync.aligned." FORM " {" SUMS_##N "}, " INPUTS ", 1, 1, 1" TURN   \
+               ";" : TIES_##N                                                                     \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TURNED)))
-#define WIDTH_OF(N, ...)                                                                          \
-  if constexpr (TILES == N && same_type<T, float16>) START_MMA("f16.f16", N, __VA_ARGS__);        \
-  else if constexpr (TILES == N) START_MMA("bf16.bf16", N, __VA_ARGS__);
+#define WIDTH_OF(N, SHAPE, INPUTS, TURN)                                                          \
+  if constexpr (TILES == N && same_type<T, float32>)                                              \
+    START_MMA(N, SHAPE "k8.f32.tf32.tf32", INPUTS, "");                                           \
+  else if constexpr (TILES == N && same_type<T, float16>)                                         \
+    START_MMA(N, SHAPE "k16.f32.f16.f16", INPUTS, ", " TURN);                                     \
+  else if constexpr (TILES == N) START_MMA(N, SHAPE "k16.f32.bf16.bf16", INPUTS, ", " TURN);
 
 // Starts sums (64 rows, 8 * TILES columns) += a * b. Each warp has 16 of the rows, in the registers
 // that `mma` would use. A block of b holds a column in each 16 bytes, or if TURNED a row.
+// float32 is read as TF32, unrounded.
 template <class T, bool TURNED, int TILES>
 INLINE void start_mma(float (&sums)[TILES][4], const uint32 (&a)[4], uint64 b) {
-  WIDTH_OF(1, "m64n8k16", "{%4, %5, %6, %7}, %8", "%9")
-  WIDTH_OF(2, "m64n16k16", "{%8, %9, %10, %11}, %12", "%13")
-  WIDTH_OF(3, "m64n24k16", "{%12, %13, %14, %15}, %16", "%17")
-  WIDTH_OF(4, "m64n32k16", "{%16, %17, %18, %19}, %20", "%21")
-  WIDTH_OF(5, "m64n40k16", "{%20, %21, %22, %23}, %24", "%25")
-  WIDTH_OF(6, "m64n48k16", "{%24, %25, %26, %27}, %28", "%29")
-  WIDTH_OF(7, "m64n56k16", "{%28, %29, %30, %31}, %32", "%33")
-  WIDTH_OF(8, "m64n64k16", "{%32, %33, %34, %35}, %36", "%37")
-  WIDTH_OF(9, "m64n72k16", "{%36, %37, %38, %39}, %40", "%41")
-  WIDTH_OF(10, "m64n80k16", "{%40, %41, %42, %43}, %44", "%45")
-  WIDTH_OF(11, "m64n88k16", "{%44, %45, %46, %47}, %48", "%49")
-  WIDTH_OF(12, "m64n96k16", "{%48, %49, %50, %51}, %52", "%53")
-  WIDTH_OF(13, "m64n104k16", "{%52, %53, %54, %55}, %56", "%57")
-  WIDTH_OF(14, "m64n112k16", "{%56, %57, %58, %59}, %60", "%61")
-  WIDTH_OF(15, "m64n120k16", "{%60, %61, %62, %63}, %64", "%65")
-  WIDTH_OF(16, "m64n128k16", "{%64, %65, %66, %67}, %68", "%69")
+  static_assert(!TURNED || sizeof(T) == 2);
+  WIDTH_OF(1, "m64n8", "{%4, %5, %6, %7}, %8", "%9")
+  WIDTH_OF(2, "m64n16", "{%8, %9, %10, %11}, %12", "%13")
+  WIDTH_OF(3, "m64n24", "{%12, %13, %14, %15}, %16", "%17")
+  WIDTH_OF(4, "m64n32", "{%16, %17, %18, %19}, %20", "%21")
+  WIDTH_OF(5, "m64n40", "{%20, %21, %22, %23}, %24", "%25")
+  WIDTH_OF(6, "m64n48", "{%24, %25, %26, %27}, %28", "%29")
+  WIDTH_OF(7, "m64n56", "{%28, %29, %30, %31}, %32", "%33")
+  WIDTH_OF(8, "m64n64", "{%32, %33, %34, %35}, %36", "%37")
+  WIDTH_OF(9, "m64n72", "{%36, %37, %38, %39}, %40", "%41")
+  WIDTH_OF(10, "m64n80", "{%40, %41, %42, %43}, %44", "%45")
+  WIDTH_OF(11, "m64n88", "{%44, %45, %46, %47}, %48", "%49")
+  WIDTH_OF(12, "m64n96", "{%48, %49, %50, %51}, %52", "%53")
+  WIDTH_OF(13, "m64n104", "{%52, %53, %54, %55}, %56", "%57")
+  WIDTH_OF(14, "m64n112", "{%56, %57, %58, %59}, %60", "%61")
+  WIDTH_OF(15, "m64n120", "{%60, %61, %62, %63}, %64", "%65")
+  WIDTH_OF(16, "m64n128", "{%64, %65, %66, %67}, %68", "%69")
 }

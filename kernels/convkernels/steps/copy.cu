@@ -3,7 +3,8 @@
 #include "move.cuh"
 
 INLINE auto convertible(Source value) {
-  if constexpr (same_type<Source, Result>) return value;
+  if constexpr (FOR_TF32) return __uint_as_float(round_for_tf32(__float_as_uint(widen(value))));
+  else if constexpr (same_type<Source, Result>) return value;
   else return widen(value);
 }
 

@@ -43,16 +43,18 @@ def copy(
     *,
     zero: Sequence[Bound] = (),
     skip: Sequence[Bound] = (),
+    for_tf32: bool = False,
 ) -> None:
     """Round each element to the target's dtype. The views have one shape and do not overlap.
 
     Outside a bound the source is not read, so its view may reach past its buffer there. Outside
     one of `zero` the target becomes 0, and outside one of `skip` it is not touched either.
+    `for_tf32` has a GPU prepare float32 values for tensor cores that read them from memory.
     """
-    copy_all(program, [Copy(source, target, zero, skip)])
+    copy_all(program, [Copy(source, target, zero, skip)], for_tf32)
 
 
-def copy_all(program: Program, copies: Sequence[Copy]) -> None:
+def copy_all(program: Program, copies: Sequence[Copy], for_tf32: bool = False) -> None:
     """Copies of which none touches another's target. A GPU takes them two to a launch."""
     copies = [each.simplified() for each in copies]
     if program.target.kind != "cuda":
@@ -66,8 +68,9 @@ def copy_all(program: Program, copies: Sequence[Copy]) -> None:
             together.insert(0, waiting.pop())
         (first, first_route), (last, last_route) = together[0], together[-1]
         routes = [way for _, way in together]
+        constants = {**constants_of(*routes), "FOR_TF32": for_tf32}
         program.launch(
-            Kernel(Path(__file__).with_name("copy.cu"), "copy", constants_of(*routes)),
+            Kernel(Path(__file__).with_name("copy.cu"), "copy", constants),
             [sum(way.blocks for way in routes)],
             [THREADS],
             *(first.source, first.target, first_route.argument),

@@ -142,6 +142,8 @@ class Demand(NamedTuple):
     """That cross the memory bus."""
     second_bytes: float
     """That a second kernel reads, if there is one."""
+    copied_bytes: float = 0
+    """That a copy reads and writes beforehand, if there is one."""
 
 
 def estimate_us(demand: Demand, target: Target, rates: Rates = RATES) -> float:
@@ -157,6 +159,8 @@ def estimate_us(demand: Demand, target: Target, rates: Rates = RATES) -> float:
     ends += demand.tile.relieved_bytes
     once_us += ends * plan.resident * rates.end_byte / rates.cycles_per_us
     main_us = once_us + _longest(rates.memory_overlap, tiles_us, memory_us)
+    if demand.copied_bytes:
+        main_us += rates.second_launch_us + demand.copied_bytes / target.bandwidth_gbps / 1e3
     return rates.launch_us + main_us + (second_us if demand.second_bytes else 0)
 
 
@@ -166,12 +170,14 @@ def rival_us(form: Form, target: Target) -> float:
     patches = form.taps > 1 and all(axis.window == axis.stride for axis in form.axes)
     if min(channels) < 64 and (form.groups > 1 or (form.taps > 1 and not patches)):
         return float("inf")
-    time_us = floor_us(form, target) - LAUNCH_US
     pass_us = form.nbytes / target.bandwidth_gbps / 1e3
+    # They cannot be counted on to gain from what a stride skips.
+    time_us = max(floor_us(form, target) - LAUNCH_US, pass_us)
     strided = prod(form.along("stride")) > 1
     planes = form.layout == "channels_first" and form.taps == 1 and not strided
     pixels = prod(form.along("y"))
-    if planes and pixels % 2 == 0 and min(channels) >= 64 and has_warpgroups(form, target):
+    planar_gemm = has_warpgroups(form, target) and form.dtype != "float32"
+    if planar_gemm and planes and pixels % 2 == 0 and min(channels) >= 64:
         return floor_us(form, target)  # planar_gemm's own ground.
     if patches and min(channels) < 64:
         # A copy makes patches a matrix.
@@ -181,11 +187,15 @@ def rival_us(form: Form, target: Target) -> float:
         grains = [(count, 64 if count <= 192 else 128) for count in channels]
         waste = prod(grain * ceil_div(count, grain) / count for count, grain in grains)
         waste *= 1.7 if min(channels) <= 64 else 1.15
+        if form.result == "w" and form.dtype == "float32":
+            waste *= 1.8  # Hopper's instruction cannot transpose TF32.
         arithmetic_us = form.flops / target.tensor_tflops / 1e6 * form.views()["w"].item_bytes / 2
         time_us = max(1.2 * time_us, arithmetic_us * waste)
         time_us += 12 if form.result == "w" else 2
     elif form.result == "w":
         time_us = (1.3 if planes else 1.1) * time_us + 4
+    elif min(channels) < 32:
+        time_us *= 1.2  # Their tiles are mostly empty.
     if strided and form.result == "x":
         time_us *= 1.5 if form.x_per_group >= 128 or form.taps > 1 else 2.5
     aligned = planes and pixels % 8 == 0

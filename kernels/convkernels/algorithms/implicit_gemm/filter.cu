@@ -14,7 +14,8 @@
 
 using Image = Patch<decltype(IMAGE)>;
 using Features = Patch<decltype(FEATURES)>;
-constexpr int OCTET_UNITS = 8 / PER_UNIT;
+// One matrix instruction sums a STEP of pixels.
+constexpr int OCTET_UNITS = 8 / PER_UNIT, STEP = 2 * PER_UNIT;
 constexpr int OCTETS = Image::UNITS / OCTET_UNITS, PANEL = Features::PANEL;
 constexpr int PIXELS = Image::EXTENT_N * Image::TILE_D * Image::TILE_H * Image::TILE_W;
 constexpr int WINDOW_D = WINDOW[0], WINDOW_H = WINDOW[1], WINDOW_W = WINDOW[2];
@@ -25,6 +26,7 @@ constexpr int TEAM = Image::BLOCK_GROUPS * WARP_ROWS * WARP_COLUMNS, TEAMS = WOR
 
 using Sums = float[ROW_TILES][ALL_COLUMNS][4];
 using Rows = uint32[ROW_TILES][4];
+using Columns = uint32[COLUMN_TILES][2];
 using Octets = int[ROW_TILES][2];
 
 // Where an octet lies from the start of a window, in units.
@@ -46,7 +48,7 @@ INLINE void put_ones(Rows& a, bool ones) {
 }
 
 // Adds the products for one `place` in the stack.
-INLINE void accumulate(Sums& sums, const Rows& a, const uint32 (&b)[COLUMN_TILES][2], int place) {
+INLINE void accumulate(Sums& sums, const Rows& a, const Columns& b, int place) {
 #pragma unroll
   for (int i = 0; i < ROW_TILES; ++i)
 #pragma unroll
@@ -54,17 +56,49 @@ INLINE void accumulate(Sums& sums, const Rows& a, const uint32 (&b)[COLUMN_TILES
       mma<Element>(sums[i][place * COLUMN_TILES + j], a[i], b[j]);
 }
 
-// The rows of 16 pixels, from `first` on. `octets` are the places of each row tile's two octets.
-INLINE void read_rows(Rows& a, const Unit* image, const Octets& octets, int first) {
+// ldmatrix cannot transpose 32-bit elements, so each lane reads its own, of two pixels. Every other
+// pixel lies in other banks, but a warpgroup has to take them in the order of y's lines.
+template <class Tensor> INLINE const uint32* own_word(const Unit* patch, int first, int which) {
   const int lane = threadIdx.x % 32;
-  const uint32 window =
-      shared_address(image) + 16 * Image::window(first + lane / 16 * 8 + lane % 8);
-#pragma unroll
-  for (int i = 0; i < ROW_TILES; ++i)
-    load_matrices<!Image::LINES>(a[i], window + 16 * octets[i][0]);
+  const int pixel = first + (WARPGROUPS ? 4 * which + lane % 4 : lane % 4 * 2 + which);
+  return patch[Tensor::window(pixel) + lane / 16 * Tensor::UNIT_PITCH].at + lane / 4 % 4;
 }
 
-// Starts a warpgroup's products for 16 pixels. Each instruction takes SPANNED places of the stack.
+// The rows of a step, from pixel `first` on. `octets` are the places of each row tile's two octets.
+INLINE void read_rows(Rows& a, const Unit* image, const Octets& octets, int first) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < ROW_TILES; ++i) {
+    if constexpr (sizeof(Element) == 2) {
+      const int window = Image::window(first + lane / 16 * 8 + lane % 8);
+      load_matrices<!Image::LINES>(a[i], shared_address(image) + 16 * window + 16 * octets[i][0]);
+    } else {
+#pragma unroll
+      for (int k = 0; k < 4; ++k)
+        a[i][k] = own_word<Image>(image, first, k / 2)[4 * octets[i][k % 2]];
+      round_operand(a[i]);
+    }
+  }
+}
+
+// The columns of a step, for one `place` in the stack.
+INLINE void read_features(Columns& b, const Unit* features, int first, int place) {
+  const int down = place * STACK_GAP * Features::ROW_PITCH;
+  if constexpr (sizeof(Element) == 2) {
+    const uint32 row = shared_address(features) + 16 * Features::window(first + threadIdx.x % 16);
+    read_columns<!Features::LINES>(b, row + 16 * down, Features::UNIT_PITCH);
+  } else {
+#pragma unroll
+    for (int j = 0; j < COLUMN_TILES; ++j) {
+#pragma unroll
+      for (int k = 0; k < 2; ++k)
+        b[j][k] = own_word<Features>(features, first, k)[4 * (down + 2 * j * Features::UNIT_PITCH)];
+      round_operand(b[j]);
+    }
+  }
+}
+
+// Starts a warpgroup's products for a step. Each instruction takes SPANNED places of the stack.
 template <class Tile>
 INLINE void start_step(Tile& sums, const Rows& a, const Unit* features, uint32 first) {
   constexpr int PLANE = Features::TILE_H * Features::TILE_W;
@@ -72,9 +106,10 @@ INLINE void start_step(Tile& sums, const Rows& a, const Unit* features, uint32 f
   constexpr int DOWN = STACK_GAP * Features::TILE_W;
   const uint32 pixel = first + (PLANE < PIXELS ? first / PLANE * HALO : 0);
   const uint32 along = Features::LINES
-      ? pixel / 8 / PANEL * Features::PIXEL_PITCH + pixel / 8 % PANEL
+      ? pixel / PER_UNIT / PANEL * Features::PIXEL_PITCH + pixel / PER_UNIT % PANEL
       : pixel * PANEL;
-  constexpr int APART = Features::LINES ? DOWN / 8 / PANEL * Features::PIXEL_PITCH : DOWN * PANEL;
+  constexpr int APART =
+      Features::LINES ? DOWN / PER_UNIT / PANEL * Features::PIXEL_PITCH : DOWN * PANEL;
   constexpr int ACROSS = Features::LINES ? 1 : SPANNED > 1 ? APART : Features::UNIT_PITCH;
   const uint32 start = matrix_start(shared_address(features)) + along;
 #pragma unroll
@@ -86,62 +121,29 @@ INLINE void start_step(Tile& sums, const Rows& a, const Unit* features, uint32 f
           a[i], panel_descriptor<PANEL>(start + place * APART, ACROSS));
 }
 
-// Adds a warp's next BATCH steps of 16 pixels. Only warpgroups take more than one at a time.
+// Adds a warp's next BATCH steps. Only warpgroups take more than one at a time.
 template <class Tile>
 INLINE void multiply(Tile& sums, const Unit* image, const Unit* features, const Octets& octets,
                      int first, bool ones) {
-  constexpr int DOWN = STACK_GAP * Features::ROW_PITCH;
-  const int lane = threadIdx.x % 32;
-  uint32 a[BATCH][ROW_TILES][4], b[COLUMN_TILES][2];
-  if constexpr (WARPGROUPS) {
+  Rows a[BATCH];
 #pragma unroll
-    for (int step = 0; step < BATCH; ++step) {
-      read_rows(a[step], image, octets, first + 16 * TEAMS * step);
-      put_ones(a[step], ones);
-    }
+  for (int step = 0; step < BATCH; ++step) {
+    read_rows(a[step], image, octets, first + STEP * TEAMS * step);
+    put_ones(a[step], ones);
+  }
+  if constexpr (WARPGROUPS) {
     open_mmas();
 #pragma unroll
     for (int step = 0; step < BATCH; ++step)
-      start_step(sums, a[step], features, first + 16 * TEAMS * step);
+      start_step(sums, a[step], features, first + STEP * TEAMS * step);
     close_mmas();
     await_mmas<1>();
-  } else if constexpr (sizeof(Element) == 2) {
-    const uint32 row = shared_address(features) + 16 * Features::window(first + lane % 16);
-    read_rows(a[0], image, octets, first);
-    put_ones(a[0], ones);
+  } else {
 #pragma unroll
     for (int place = 0; place < STACK; ++place) {
-      read_columns<!Features::LINES>(b, row + 16 * place * DOWN, Features::UNIT_PITCH);
+      Columns b;
+      read_features(b, features, first, place);
       accumulate(sums, a[0], b, place);
-    }
-  } else {
-    // ldmatrix cannot transpose 32-bit elements, so each lane reads its own.
-    const int unit = lane / 16, word = lane / 4 % 4;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Unit* columns[2];
-#pragma unroll
-      for (int k = 0; k < 2; ++k) {
-        const int pixel = first + 8 * half + 4 * k + lane % 4;
-        const Unit* window = image + Image::window(pixel) + unit * Image::UNIT_PITCH;
-        columns[k] = features + Features::window(pixel) + unit * Features::UNIT_PITCH;
-#pragma unroll
-        for (int i = 0; i < 2 * ROW_TILES; ++i)
-          a[0][i / 2][2 * k + i % 2] = window[octets[i / 2][i % 2]].at[word];
-      }
-#pragma unroll
-      for (int i = 0; i < ROW_TILES; ++i) round_operand(a[0][i]);
-      put_ones(a[0], ones);
-#pragma unroll
-      for (int place = 0; place < STACK; ++place) {
-#pragma unroll
-        for (int j = 0; j < COLUMN_TILES; ++j) {
-          const int at = place * DOWN + 2 * j * Features::UNIT_PITCH;
-          b[j][0] = columns[0][at].at[word], b[j][1] = columns[1][at].at[word];
-          round_operand(b[j]);
-        }
-        accumulate(sums, a[0], b, place);
-      }
     }
   }
 }
@@ -209,12 +211,12 @@ implicit_gemm_filter(const Element* __restrict__ x, const Element* __restrict__ 
       },
       [&](int, Unit* stage) {
 #pragma unroll 1
-        for (int start = 16 * team; start < PIXELS; start += 16 * TEAMS * UNROLL) {
+        for (int start = STEP * team; start < PIXELS; start += STEP * TEAMS * UNROLL) {
           if constexpr (WARPGROUPS) pin(sums);
 #pragma unroll
           for (int step = 0; step < UNROLL; step += BATCH) {
-            const int first = start + 16 * TEAMS * step;
-            if (PIXELS % (16 * TEAMS * UNROLL) == 0 || first < PIXELS)
+            const int first = start + STEP * TEAMS * step;
+            if (PIXELS % (STEP * TEAMS * UNROLL) == 0 || first < PIXELS)
               multiply(sums, stage, stage + columns_at, octets, first, ones);
           }
           if constexpr (WARPGROUPS) await_mmas<0>(), pin(sums);

@@ -12,8 +12,11 @@ from convkernels.algorithms.implicit_gemm.layer import Knobs, knob
 from convkernels.algorithms.implicit_gemm.patch import patch_of
 from convkernels.errors import Unavailable
 from convkernels.program import Constant, Kernel, Program
+from convkernels.steps.copy import copy
 from convkernels.steps.division import ceil_div
+from convkernels.steps.move import Bound
 from convkernels.steps.sums import bias_gradient
+from convkernels.view import View
 
 if TYPE_CHECKING:
     from convkernels.algorithms.implicit_gemm.filter_family import FilterLayer
@@ -47,6 +50,8 @@ class FilterTiling:
         layer.check(knobs)
         self.layer, self.knobs = layer, knobs
         image, features = layer.images(knobs.fold, knobs.slide)
+        if knobs.warpgroups and layer.form.dtype == "float32":
+            features = layer.lined(features)
         self.image, self.warps, self.stack = image, knobs.teams * knobs.team, features.taps
         pixels, warpgroups = prod(knobs.tile), bool(knobs.warpgroups)
         if pixels % (16 * knobs.teams if warpgroups else 16) or pixels < 16 * knobs.teams:
@@ -66,7 +71,8 @@ class FilterTiling:
         each, panel = 8 // image.per_unit, gcd(knobs.columns, 8) if warpgroups else 0
         gathered = not any(i.copy_bytes or i.line_vector > 1 for i in (image, features))
         movers = movers_of(self.warps, knobs, 2 / 3 if gathered else 1)
-        self.x = patch_of(image, knobs.tile, knobs.groups, knobs.octets * each, movers)
+        units = knobs.octets * each
+        self.x = patch_of(image, knobs.tile, knobs.groups, units, movers)
         units = knobs.block_columns // 8 * each
         self.y = patch_of(features, knobs.tile, knobs.groups, units, movers, panel)
         copies = bool(self.x.copy_bytes or self.y.copy_bytes)
@@ -76,8 +82,8 @@ class FilterTiling:
         self.spanned = self.stack if warpgroups and self._stack_is_even() else 1
 
         self.fragments = knobs.rows * self.stack * knobs.columns
-        self.steps = ceil_div(pixels, 16 * knobs.teams)
-        self.batch, self.unrolled = 1, min(self.steps, 4 if self.fragments <= 16 else 2)
+        self.steps = ceil_div(pixels, 2 * image.per_unit * knobs.teams)
+        self.batch, self.unrolled = 1, min(self.steps, each * (4 if self.fragments <= 16 else 2))
         if warpgroups:
             self.unrolled = max(n for n in range(1, 9) if self.steps % n == 0)
             most = max(1, min(4 // knobs.rows, 48 // self.fragments + (self.stack == 1) * 3))
@@ -89,7 +95,7 @@ class FilterTiling:
         sums *= sum_registers(knobs.columns * self.spanned, warpgroups)
         operands = knobs.rows * (4 + each if knobs.slide else each) + 4 * knobs.columns + 8
         if warpgroups:
-            operands = (8 * self.batch + 1) * knobs.rows
+            operands = (8 * self.batch + each) * knobs.rows
         held = self.x.registers + self.y.registers
         resident = crew.most_resident(sums + operands, held, True, self.shared_units)
         tiles = prod(image.tile_counts(knobs.tile))
@@ -109,7 +115,7 @@ class FilterTiling:
             return False
         if y.line_pitch:
             alone = y.groups * y.units == columns
-            return alone and self.layer.axes[1].dilation * y.row == 8 * y.panel
+            return alone and self.layer.axes[1].dilation * y.row == y.image.per_unit * y.panel
         return y.panel == columns
 
     def _allot_shared_memory(self) -> None:
@@ -125,7 +131,7 @@ class FilterTiling:
 
     def demand(self) -> Demand:
         knobs, plan = self.knobs, self.schedule
-        steps = self.steps * self.warps * 8 / self.image.per_unit
+        steps = self.steps * self.warps
         tiles = steps * self.fragments
         rows = steps * 4 * knobs.rows * self.x.conflicts
         if knobs.warpgroups:
@@ -133,7 +139,8 @@ class FilterTiling:
                 group_mmas=tiles * max(1, 5 / knobs.columns / self.spanned),
                 batches=self.steps / self.batch + self.steps / self.unrolled,
                 pipe=rows + tiles / 2,
-                instructions=rows + (8 + 2 * self.stack / self.spanned) * steps,
+                instructions=rows * (3 if self.y.image.lined else 1)
+                + (8 + 2 * self.stack / self.spanned) * steps,
             )
         else:
             pipe = rows + steps * 2 * self.stack * knobs.columns * self.y.conflicts
@@ -155,7 +162,17 @@ class FilterTiling:
         partial_bytes = 512 * written * plan.teams * plan.walkers * split
         if self.layer.form.bias and self.bias_place < 0:
             partial_bytes += self.layer.views[self.layer.form.bias_operand].nbytes + 2**24
-        return Demand(plan, tile, once, self.layer.nbytes, partial_bytes)
+        copied = 2 * self.y.image.view.nbytes * self.y.image.lined
+        return Demand(plan, tile, once, self.layer.nbytes, partial_bytes, copied)
+
+    def _features(self, program: Program) -> View:
+        """What the kernel reads y from."""
+        given, image = self.layer.other, self.y.image
+        if not image.lined:
+            return given
+        lines, inside = program.scratch_like(image.view), Bound.on(5, {4: 1}, 0, given.shape[4])
+        copy(program, given.narrow(4, 0, lines.shape[4]), lines, zero=[inside], for_tf32=True)
+        return lines
 
     def launch(self, program: Program) -> None:
         layer, knobs, plan, reaches = self.layer, self.knobs, self.schedule, self.image.reaches
@@ -167,7 +184,7 @@ class FilterTiling:
         if plan.walkers > 1:
             partials = program.scratch("float32", [plan.walkers, quads, 4])
             places = program.scratch("int32", [quads, 4])
-        tensors = self.image.view, self.y.image.view
+        tensors = self.image.view, self._features(program)
         dtypes: dict[str, Constant] = {
             "Result": layer.filter.dtype,
             "Bias": (bias or layer.filter).dtype,

@@ -1,6 +1,7 @@
 """The `implicit_gemm_filter` family: the layers that filter.cu takes, and the tilings to try."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from math import prod
@@ -13,6 +14,7 @@ from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form, Views
 from convkernels.steps.division import ceil_div, evenly
 from convkernels.target import Target
+from convkernels.view import View
 
 _CAPACITIES = (16, 32, 64, 128, 256, 512, 1024)
 _MAX_STACK = 7
@@ -24,7 +26,7 @@ class FilterLayer(Layer[FilterKnobs]):
     def __init__(self, form: Form, views: Views, target: Target) -> None:
         super().__init__(form, views, target)
         self.slides = self.axes[1].stride == 1 < self.axes[1].window <= _MAX_STACK
-        self.images = cache(self._images)
+        self.images, self.lined = cache(self._images), cache(self._lined)
         self.row_splits = cache(self._row_splits)
         self.fused_bias = (form.bias, form.bias_operand) == ("channel", "y")
         self.fused_bias = self.fused_bias and views["grad_bias"].strides == (1,)
@@ -43,6 +45,14 @@ class FilterLayer(Layer[FilterKnobs]):
             Image.of(self.windowed, rows, self.groups, fold, wraps=False),
             Image.of(self.other, (plain[0], height, plain[2]), self.groups, 0, backward=True),
         )
+
+    def _lined(self, features: Image) -> Image:
+        """A channels-first copy, whose rows are filled up to whole units."""
+        if features.wrapped:
+            raise Unavailable("warpgroups take a pointwise filter gradient only in 16 bits")
+        *outer, width = features.view.shape
+        view = View.packed("y", "float32", [*outer, width + -width % 4])
+        return replace(features, view=view, lined=True)
 
     def tiling(self, knobs: FilterKnobs) -> FilterTiling:
         return FilterTiling(self, knobs)
@@ -85,8 +95,10 @@ class FilterLayer(Layer[FilterKnobs]):
 
     def takes_tile(self, knobs: FilterKnobs, tile: Tile) -> bool:
         """A warpgroup's descriptor can move y only by whole lines of its swizzle."""
-        if not (knobs.slide and knobs.warpgroups):
+        if not knobs.warpgroups:
             return True
+        if not knobs.slide:
+            return self.form.dtype != "float32" or tile[3] % 4 == 0
         grain = 16 if self.images(knobs.fold, 1)[1].line_vector > 1 else 8
         return tile[3] % grain == 0 and tile[2] * tile[3] % 16 == 0
 

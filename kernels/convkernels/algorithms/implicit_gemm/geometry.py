@@ -14,6 +14,7 @@ from convkernels.problem import MAX_EXTENT
 from convkernels.steps.division import ceil_div, evenly
 from convkernels.target import Target
 from convkernels.view import View
+from convkernels.vocabulary import FLOATS
 
 UNIT_BYTES = 16
 MAX_FOLDED = 64
@@ -68,6 +69,8 @@ class Image:
     fold_gap: int = 0
     wrapped: bool = False
     """The samples count as one long row, so that tiles need not fit a small plane."""
+    lined: bool = False
+    """It is a copy for warpgroups, which read TF32 only in lines of pixels and do not round it."""
 
     @classmethod
     def of(
@@ -151,7 +154,7 @@ class Image:
     def line_vector(self) -> int:
         """How many pixels one asynchronous copy can take, if no tap shifts them in a row."""
         plain = self.reaches[2].span == self.reaches[2].step == 1
-        if not (plain and self.planar and self.view.item_bytes == 2):
+        if not (plain and self.planar and (self.view.item_bytes == 2 or self.lined)):
             return 1
         return gcd(self.row_vector, self.reaches[2].origin)
 
@@ -226,7 +229,7 @@ def flatten(form: Form, x: View, y: View) -> tuple[tuple[Axis, ...], View, View]
 
 
 def has_warpgroups(form: Form, target: Target) -> bool:
-    return target.architecture == 90 and form.dtype in ("float16", "bfloat16")
+    return target.architecture == 90 and form.dtype in FLOATS
 
 
 def merged_groups(form: Form) -> int:

@@ -139,7 +139,7 @@ class Layer(ABC, Generic[K]):
         if knobs.groups > self.groups:
             raise Unavailable("the block is larger than the layer")
         if knobs.warpgroups and (knobs.warp_rows % 4 or not self.has_warpgroups):
-            raise Unavailable("needs Hopper, 16-bit floats and whole warpgroups")
+            raise Unavailable("needs Hopper, floats and whole warpgroups")
 
     def constants(self, knobs: K, image: Image) -> dict[str, Constant]:
         return {

@@ -4,7 +4,7 @@
 // ways in, and patch.py picks one:
 //   copy    cp.async, where channels are contiguous and aligned, down RUN rows at a time;
 //   lines   cp.async of channels-first pixels with no halo along the width: they stay in a line
-//           for each channel, and ldmatrix transposes them;
+//           for each channel, which ldmatrix transposes or a warpgroup reads as it is;
 //   gather  through registers, VECTOR pixels of a unit's channels at a time, transposing;
 //   fold    through registers, with the window's whole row as one pixel's channels, so that three
 //           channels and seven taps fill three units and not seven.
@@ -41,7 +41,7 @@ template <class Numbers> struct Patch {
   static constexpr int PIECES = COPY_BYTES && !LINES ? 16 / COPY_BYTES : 1;
   static constexpr int TASK_UNITS = FOLD > 1 ? UNITS : 1;
   static constexpr int DOWN = ceil_div(EXTENT_H, RUN), TASK_ROWS = ROWS / EXTENT_H * DOWN;
-  static constexpr int ROW_PITCH = LINES ? ROW / 8 : ROW * PIXEL_PITCH;
+  static constexpr int ROW_PITCH = LINES ? ROW / PER_UNIT : ROW * PIXEL_PITCH;
   static constexpr int TASKS = TASK_ROWS * VECTORS * ALL_UNITS / TASK_UNITS * PIECES;
 
   // A folded row is read as RUNS runs of memory, each of RUN_LOADS vectors: a run for each
@@ -74,13 +74,13 @@ template <class Numbers> struct Patch {
         const Source source(task, corner);
         const bool wanted = source.valid() && uint32(source.w) < WIDTH;
         const Element* from = tensor + (source.offset + source.channel * STRIDE_C);
-        const uint32 pixel = task.row * ROW + task.w, octet = pixel / 8;
-        const int first = task.unit * UNIT_PITCH + octet / PANEL * PIXEL_PITCH + octet % PANEL;
+        const uint32 pixel = task.row * ROW + task.w, along = pixel / PER_UNIT;
+        const int first = task.unit * UNIT_PITCH + along / PANEL * PIXEL_PITCH + along % PANEL;
 #pragma unroll
-        for (int c = 0; c < 8; ++c) {
-          const bool valid = wanted && source.channel + (CHANNELS % 8 ? c : 0) < CHANNELS;
-          Unit* const unit = shared + swizzled<PANEL>(first + c * LINE_PITCH);
-          copy_async<COPY_BYTES>(unit->at + pixel % 8 / 2, from + c * STRIDE_C, valid);
+        for (int c = 0; c < PER_UNIT; ++c) {
+          const bool valid = wanted && source.channel + (CHANNELS % PER_UNIT ? c : 0) < CHANNELS;
+          uint32* const words = shared[swizzled<PANEL>(first + c * LINE_PITCH)].at;
+          copy_async<COPY_BYTES>(words + pixel % PER_UNIT / PER_WORD, from + c * STRIDE_C, valid);
         }
       }
     } else if constexpr (COPY_BYTES > 0) {

@@ -39,10 +39,10 @@ class Patch:
         self.panel, self.line_pitch = 1, 0
         # Taps can move a line only by whole octets of pixels.
         aligned = pixels if pixels == prod(tile) else self.row
-        if gcd(image.line_vector, tile[3]) > 1 and aligned % 8 == 0:
+        if gcd(image.line_vector, tile[3]) > 1 and aligned % image.per_unit == 0:
             self.vector, self.unit_lanes = gcd(image.line_vector, tile[3]), 1
-            self.copy_bytes = 2 * self.vector
-            self._lay_out_lines(every, pixels // 8, gcd(aligned // 8, 8) if panel else 0)
+            self.copy_bytes = image.view.item_bytes * self.vector
+            self._lay_out_lines(every, pixels, gcd(aligned // image.per_unit, 8) if panel else 0)
         else:
             if image.fold > 1:
                 self.unit_lanes = 1
@@ -73,15 +73,16 @@ class Patch:
             self.pixel_pitch, self.unit_pitch = 1, pixels + (shift - pixels) % 8
             self.size = units * self.unit_pitch
 
-    def _lay_out_lines(self, units: int, octets: int, panel: int) -> None:
-        """`pixel_pitch` is then from one octet of pixels, or one panel of them, to the next."""
+    def _lay_out_lines(self, units: int, pixels: int, panel: int) -> None:
+        """`pixel_pitch` is then from one unit of a line, or one panel of them, to the next."""
+        lines, length = units * self.image.per_unit, pixels // self.image.per_unit
         if panel:
             self.panel = self.line_pitch = panel
-            self.pixel_pitch, self.size = 8 * units * self.panel, 8 * units * octets
+            self.pixel_pitch, self.size = lines * self.panel, lines * length
         else:
-            self.line_pitch, self.pixel_pitch = octets | 1, 1
-            self.size = 8 * units * self.line_pitch
-        self.unit_pitch = 8 * self.line_pitch
+            self.line_pitch, self.pixel_pitch = length | 1, 1
+            self.size = lines * self.line_pitch
+        self.unit_pitch = self.image.per_unit * self.line_pitch
 
     def _share_out(self, threads: int, registers: int) -> None:
         image = self.image
@@ -141,9 +142,8 @@ class Patch:
         """Of loading it once."""
         image, runs, warp_tasks = self.image, self._runs(), self.tasks / 32
         if self.line_pitch:
-            lookups = (
-                8 * warp_tasks * max(1.0, self.copy_bytes / 4, 32 * self.vector / self.tile[3])
-            )
+            each = max(1.0, self.copy_bytes / 4, 32 * self.vector / self.tile[3])
+            lookups = image.per_unit * warp_tasks * each
             moved = Work(pipe=self.size / 8, lookups=lookups, copies=2.5 * warp_tasks)
             return moved._replace(l2_bytes=runs.sectors, reads=runs.lines)
         if self.copy_bytes:

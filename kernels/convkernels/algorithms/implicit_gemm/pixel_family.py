@@ -57,7 +57,7 @@ class PixelLayer(Layer[PixelKnobs]):
             load = image.taps * prod(reach.step for reach in image.reaches)
             sizes = (1, 2) if load > 40 else (2, 4, 8)
             chunked = {image.units} if fold else {min(image.units, size) for size in sizes}
-            for units, weights in product(chunked, modes):
+            for units, weights in product(chunked, (2, 3) if image.per_unit == 4 else modes):
                 yield from product([wide.but(units=units, weights=weights)], (1, 2, 4))
 
     def _resized(

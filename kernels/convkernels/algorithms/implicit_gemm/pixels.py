@@ -118,7 +118,7 @@ class PixelTiling:
                 batches=self.steps.count / self.batch
                 + self.steps.repeats * len(self.image.phase_taps),
                 pipe=pixels + tiles / 2,
-                instructions=steps * (4 + 2 * self.row_tiles),
+                instructions=steps * (4 + 2 * self.row_tiles) + 2 * pixels * self.weights.for_tf32,
             )
         else:
             pipe = pixels + steps * 2 * knobs.columns

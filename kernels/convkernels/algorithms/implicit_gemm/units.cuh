@@ -73,11 +73,9 @@ INLINE void read_columns(uint32 (&b)[TILES][2], uint32 row, int pitch) {
   if constexpr (TILES % 2) load_matrices<TRANSPOSE>(b[TILES - 1], row + 16 * (TILES - 1) * pitch);
 }
 
-// Tensor cores drop the 13 low bits of a float32, which would bias every sum towards zero. Adding
-// half of what they drop rounds instead. Inf and NaN stay as they are.
 template <int N> INLINE void round_operand(uint32 (&words)[N]) {
   if constexpr (same_type<Element, float32>) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) words[i] += fabsf(__uint_as_float(words[i])) < 3.4e38f ? 0x1000 : 0;
+    for (int i = 0; i < N; ++i) words[i] = round_for_tf32(words[i]);
   }
 }

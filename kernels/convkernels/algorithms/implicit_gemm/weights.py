@@ -42,6 +42,9 @@ class Weights:
         self.merge = view.shape[0] // image.groups
         if self.relaid and (image.fold > 1 or self.merge > 1):
             raise Unavailable("folded or merged weights keep their layout")
+        self.for_tf32 = warpgroups and view.dtype == "float32"
+        if self.for_tf32 and not self.relaid:
+            raise Unavailable("warpgroups take TF32 weights only from a first kernel that rounds")
         self.turned = whole.turned and image.fold == 1 and not self.relaid
         self.copied = self.relaid or self.turned or (whole.straight and image.fold == 1)
         self.chunks = ceil_div(image.units, share.units)
@@ -99,7 +102,7 @@ class Weights:
             Bound.on(8, {4: share.units * per_unit, 5: per_unit, 6: 1}, 0, summed),
         ]
         target = View(scratch.buffer, scratch.dtype, source.shape, strides, scratch.offset_bytes)
-        copy(program, source, target, zero=bounds)
+        copy(program, source, target, zero=bounds, for_tf32=self.for_tf32)
         return scratch
 
     def constants(self) -> dict[str, Constant]:
