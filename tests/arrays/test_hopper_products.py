@@ -30,6 +30,8 @@ LAYERS = {
     "bf16.nchw.i6x128x3001.f300x128x3.p1": "sequence_gemm[columns=256,taps=3]",
     "f16.nchw.i3x33x431.f70x33x5.d70.p280:0.flip": "sequence_gemm[columns=48,taps=1]",
     "bf16.nchw.i3x40x151.f40x19x8.s4.p2.transposed.bias": "sequence_gemm[columns=32,taps=4]",
+    "bf16.nchw.i33x328x500.f440x328x1.bias": "planar_gemm[columns=128,rows=256]",
+    "f16.nchw.i3x456x250.f296x456x1": "planar_gemm[columns=192,rows=192]",
 }
 
 
@@ -52,7 +54,7 @@ def sequences(seed, count, **fixed):
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("layer", [list(LAYERS)[i] for i in (1, 5, 6, 7, 8)])
+@pytest.mark.parametrize("layer", [list(LAYERS)[i] for i in (1, 5, 6, 7, 8, 11)])
 def test_kernels_compile_without_spills_or_stalls(op, layer):
     _, log = run_nvrtc(main_launch(f"{op}.{layer}", LAYERS[layer]).kernel, 90, "--ptxas-options=-v")
     assert "0 bytes stack frame, 0 bytes spill" in log
@@ -144,8 +146,6 @@ def test_a_data_gradient_that_multiplies_by_absent_windows_says_so():
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("layer", LAYERS)
-def test_variant_passes_verification(cuda, op, layer):
-    if cuda.target.architecture != 90:
-        pytest.skip("needs a Hopper GPU")
-    verdict = check(cuda, form_of(f"{op}.{layer}"), Variant.parse(LAYERS[layer]))
+def test_variant_passes_verification(hopper, op, layer):
+    verdict = check(hopper, form_of(f"{op}.{layer}"), Variant.parse(LAYERS[layer]))
     assert verdict.status == "ok", verdict.reason

@@ -17,14 +17,19 @@
 template <class Factor, bool ALONG_SUM, int EXTENT>
 INLINE void fetch(char* panels, const Element* factor, int first, int depth) {
   constexpr int LINES = ALONG_SUM ? EXTENT : LINE, PANELS = ALONG_SUM ? 1 : EXTENT / LINE;
-  constexpr int LANES = LINE / Factor::WIDTH;
+  // Two panels' lines at once touch three cache lines, and not four, if they are not aligned.
+  constexpr int TOGETHER = PANELS % 2 == 0 && Factor::WIDTH >= 4 ? 2 : 1;
+  constexpr int LANES = TOGETHER * LINE / Factor::WIDTH;
   const int line = threadIdx.x % LOADERS / LANES, along = threadIdx.x % LANES * Factor::WIDTH;
   // Or the compiler keeps each line's place in a register of its own.
-  const int places[] = {opaque(swizzled(line, 2 * along)), opaque(swizzled(line + 4, 2 * along))};
+  const auto place = [&](int down) {
+    return opaque(swizzled(along / LINE * LINE + line + down, along % LINE * 2));
+  };
+  const int places[] = {place(0), place(4)};
   const int first_line = (ALONG_SUM ? first : depth) + line;
   const int lines_left = Factor::LINES % LINES == 0 ? LINES : Factor::LINES - first_line;
 #pragma unroll
-  for (int panel = 0; panel < PANELS; ++panel) {
+  for (int panel = 0; panel < PANELS; panel += TOGETHER) {
     const int position = (ALONG_SUM ? depth : first) + panel * LINE + along;
     const Element* source = factor + Factor::offset(first_line, position);
     asm("" : "+l"(source));  // Or the compiler works out each line's address afresh.
@@ -34,6 +39,17 @@ INLINE void fetch(char* panels, const Element* factor, int first, int depth) {
           panels + places[down % 8 / 4] + (panel * LINE + down / 8 * 8) * LINE_BYTES,
           source + down * Factor::PITCH, position < Factor::RUN && down < lines_left);
   }
+}
+
+// Starts a step's part of a factor on its way to L2. This is one of SHARERS blocks that want it.
+template <class Factor, bool ALONG_SUM, int EXTENT, int SHARERS>
+INLINE void prefetch(const Element* factor, int first, int depth, int sharer) {
+  constexpr int PANELS = EXTENT / LINE, EACH = ceil_div(EXTENT, SHARERS);
+  const int own = threadIdx.x % LOADERS, i = sharer * EACH + own;
+  const int line = ALONG_SUM ? first + i : depth + i / PANELS;
+  const int last = (ALONG_SUM ? depth : first + i % PANELS * LINE) + LINE - 1;
+  if (own < EACH && i < EXTENT && line < Factor::LINES && last < Factor::RUN)
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(factor + Factor::offset(line, last)));
 }
 
 INLINE void load(Shared& shared, const Element* a, const Element* b) {
@@ -48,6 +64,13 @@ INLINE void load(Shared& shared, const Element* a, const Element* b) {
       fetch<B, B_ALONG_SUM, COLUMNS>(panels + ROWS * LINE_BYTES, b, tile.column, depth);
       fetch<A, A_ALONG_SUM, ROWS>(panels, a, tile.row, depth);
       shared.filled[at.stage].arrive_after_copies();
+      if (const int later = index + (step + AHEAD) / STEPS * gridDim.x; AHEAD && later < TILES) {
+        const Tile next(later);
+        const int deeper = (next.piece * STEPS + (step + AHEAD) % STEPS) * LINE;
+        prefetch<B, B_ALONG_SUM, COLUMNS, TILES_DOWN>(b, next.column, deeper, next.row / ROWS);
+        if constexpr (B_ALONG_SUM)
+          prefetch<A, true, ROWS, TILES_ACROSS>(a, next.row, deeper, next.column / COLUMNS);
+      }
     }
   }
   outlive(shared.emptied, at);
