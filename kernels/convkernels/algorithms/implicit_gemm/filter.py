@@ -71,8 +71,7 @@ class FilterTiling:
         each, panel = 8 // image.per_unit, gcd(knobs.columns, 8) if warpgroups else 0
         gathered = not any(i.copy_bytes or i.line_vector > 1 for i in (image, features))
         movers = movers_of(self.warps, knobs, 2 / 3 if gathered else 1)
-        units = knobs.octets * each
-        self.x = patch_of(image, knobs.tile, knobs.groups, units, movers)
+        self.x = patch_of(image, knobs.tile, knobs.groups, knobs.octets * each, movers)
         units = knobs.block_columns // 8 * each
         self.y = patch_of(features, knobs.tile, knobs.groups, units, movers, panel)
         copies = bool(self.x.copy_bytes or self.y.copy_bytes)

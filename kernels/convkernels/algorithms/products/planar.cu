@@ -53,6 +53,7 @@ INLINE void prefetch(const Element* factor, int first, int depth, int sharer) {
 }
 
 INLINE void load(Shared& shared, const Element* a, const Element* b) {
+  constexpr int AHEAD = 4;  // Steps from a prefetch to its copy.
   Cursor at(0);
   for (int index = blockIdx.x; index < TILES; index += gridDim.x) {
     const Tile tile(index);
@@ -64,7 +65,7 @@ INLINE void load(Shared& shared, const Element* a, const Element* b) {
       fetch<B, B_ALONG_SUM, COLUMNS>(panels + ROWS * LINE_BYTES, b, tile.column, depth);
       fetch<A, A_ALONG_SUM, ROWS>(panels, a, tile.row, depth);
       shared.filled[at.stage].arrive_after_copies();
-      if (const int later = index + (step + AHEAD) / STEPS * gridDim.x; AHEAD && later < TILES) {
+      if (const int later = index + (step + AHEAD) / STEPS * gridDim.x; later < TILES) {
         const Tile next(later);
         const int deeper = (next.piece * STEPS + (step + AHEAD) % STEPS) * LINE;
         prefetch<B, B_ALONG_SUM, COLUMNS, TILES_DOWN>(b, next.column, deeper, next.row / ROWS);

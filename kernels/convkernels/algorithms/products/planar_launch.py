@@ -132,7 +132,6 @@ def launch(
         **{name.upper(): value for name, value in tiling._asdict().items()},
         "Element": form.dtype,
         "A_FIELDS": a.fields,
-        "AHEAD": 4,
         "B_FIELDS": b.fields,
         "C_FIELDS": c.fields,
         "A_ALONG_SUM": form.result != "x",
