@@ -1,6 +1,7 @@
 """A worker's private /run. Tensors pass to and from the child in a memory file, not a pipe."""
 
 import asyncio
+import ctypes
 import mmap
 import os
 import socket
@@ -27,6 +28,7 @@ from convtune.worker.protocol import ORDER_HEADER, RunCode, RunFailed, RunOrder
 _CHUNK_BYTES = 2**20
 # Longer than a client keeps an idle connection, so that it never sends into one being closed.
 _KEEP_ALIVE_S = 75
+_LIBC, _MFD_CLOEXEC = ctypes.CDLL(None, use_errno=True), 1
 
 
 class Endpoint:
@@ -88,7 +90,7 @@ class Endpoint:
             await self._room.wait_for(lambda: self._held_bytes + total <= self._max_bytes)
             self._held_bytes += total
         try:
-            with os.fdopen(os.memfd_create("convtune-run"), "r+b") as file:
+            with _memory_file() as file:
                 await _receive(request, file, input_bytes)
                 file.truncate(max(input_bytes, output_bytes))
                 time_us = await run_in_threadpool(self._execute, order, file)
@@ -112,6 +114,14 @@ class Endpoint:
             raise RunFailed("wrong_result", str(error)) from None
         except TooLarge as error:
             raise RunFailed("too_large", str(error)) from None
+
+
+def _memory_file() -> IO[bytes]:
+    """Builds of Python that are made to run on any Linux have no `os.memfd_create`."""
+    descriptor = _LIBC.memfd_create(b"convtune-run", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "r+b")
 
 
 async def _receive(request: Request, file: IO[bytes], expected: int) -> None:
