@@ -138,7 +138,8 @@ def _batched_gradient(model, example):
     [
         lambda model, x: torch.func.vmap(model)(x[None]),
         lambda model, x: torch.func.grad(lambda y: model(y).sum())(x),
-        lambda model, x: torch.jit.trace(model, x)(x + 1),
+        # PyTorch 2.16 has dropped this tracer's public name, but not the tracer.
+        lambda model, x: torch.jit._trace.trace(model, x)(x + 1),
         lambda model, x: torch.fx.symbolic_trace(model)(x.double().float()[:1]),
         lambda model, x: model.double()(x.double()),
         _tangent,

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 from torch.overrides import TorchFunctionMode
 
 from convtune.torch.calls import PLAIN, Arguments, geometry_of
@@ -92,12 +92,9 @@ def _in_graph(
 ) -> Tensor | None:
     """Dynamo traces this. An exported program must run without convtune, so it gets no op."""
     plain = type(input) in PLAIN and type(weight) in PLAIN and type(bias) in PLAIN
-    # In PyTorch 2.11, Dynamo takes `is_exporting()` for true whenever it traces.
-    if (
-        torch.compiler._is_exporting_flag
-        or not plain
-        or torch._C._are_functorch_transforms_active()
-    ):
+    # PyTorch 2.11's Dynamo takes `is_exporting()` for true whenever it traces, but not its flag.
+    exporting = getattr(torch.compiler, "_is_exporting_flag", is_exporting())
+    if exporting or not plain or torch._C._are_functorch_transforms_active():
         return None
     geometry = geometry_of(weight.shape[2:], arguments)
     if geometry is None or input.dim() != weight.dim():
