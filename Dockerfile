@@ -1,6 +1,6 @@
 # Two images. `frontend` serves, and tunes on the CPU. `gpu`, the default, adds CUDA from wheels.
-# BASE is any Debian-like image with Python 3.11 or later and its venv module.
-ARG BASE=python:3.12-slim
+# BASE is any Debian-like image with Python 3.14 and its venv module.
+ARG BASE=python:3.14-slim
 
 # The libraries depend on pyproject.toml alone, so a change to the sources leaves them cached.
 FROM ${BASE} AS libraries

@@ -34,5 +34,5 @@ $(VENV)/installed-%: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "convtune needs Python 3.11 or later: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "convtune needs Python 3.14: make PYTHON=python3.14")'
 	$(PYTHON) -m venv $(VENV)

@@ -10,6 +10,7 @@ suite's mean.
 import argparse
 from collections import Counter
 from collections.abc import Sequence
+from itertools import batched
 from math import log
 from pathlib import Path
 from random import Random
@@ -74,8 +75,8 @@ def main() -> None:
     rows, ratios = drawn(Sheet.read(options.sheet).rows, options.sample), []
     device = open_device("cuda" if gpu_count() else "cpu")
     print(f"{'problem':60}  fast us  full us  ratio")
-    for first in range(0, len(rows), TOGETHER):
-        batch = [(row, Form.of(Problem.from_key(row.key))) for row in rows[first:][:TOGETHER]]
+    for some in batched(rows, TOGETHER):
+        batch = [(row, Form.of(Problem.from_key(row.key))) for row in some]
         winners = full_winners(device, [form for _, form in batch])
         for row, form in batch:
             fast_us, full_us = race(device, form, [Variant.parse(row.algorithm), winners[form]])

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack
+from typing import IO, TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 from urllib.parse import quote
 
 from convkernels.errors import ConvtuneError
@@ -33,8 +33,6 @@ ProblemLike = Problem | str | Mapping[str, Any]
 """A problem, its key, or its fields."""
 Problems = ProblemLike | Workload | Iterable[ProblemLike]
 """A mapping may also be `{"problems": [...]}` or a workload file's content."""
-Request = TypeVar("Request", bound=requests.Request)
-Page = TypeVar("Page", responses.Problems, responses.Pins, responses.Bans)
 
 
 class Where(TypedDict, total=False):
@@ -237,7 +235,9 @@ class Client:
         with self._http.send("POST", "/import", None, lines, JSON_LINES, SLOW_CALL_S) as response:
             return self._http.parse(responses.Imported, response)
 
-    def _pages(self, model: type[Page], path: str, device: str | None) -> Iterator[Page]:
+    def _pages[Page: (responses.Problems, responses.Pins, responses.Bans)](
+        self, model: type[Page], path: str, device: str | None
+    ) -> Iterator[Page]:
         page = self._http.call(model, "GET", path, {"device": device})
         yield page
         while page.next:
@@ -245,7 +245,9 @@ class Client:
             yield page
 
 
-def _checked(model: type[Request], fields: Mapping[str, object]) -> Request:
+def _checked[Request: requests.Request](
+    model: type[Request], fields: Mapping[str, object]
+) -> Request:
     return model.parse({name: value for name, value in fields.items() if value is not None})
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import IO, Any, TypeVar, cast, get_args
+from typing import IO, Any, cast, get_args
 from urllib.parse import urlencode
 
 import urllib3
@@ -15,8 +15,6 @@ from convtune.schemas.responses import Error
 
 CONNECT_TIMEOUT_S = 5.0
 MAX_RETRY_AFTER_S = 60
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 class ServiceError(ConvtuneError):
@@ -72,7 +70,7 @@ class Connection:
     def close(self) -> None:
         self._pool.clear()
 
-    def call(
+    def call[Model: BaseModel](
         self,
         model: type[Model],
         method: str,
@@ -86,7 +84,9 @@ class Connection:
         with self.send(method, path, query, content, wait_s=wait_s) as response:
             return self.parse(model, response)
 
-    def parse(self, model: type[Model], response: urllib3.BaseHTTPResponse) -> Model:
+    def parse[Model: BaseModel](
+        self, model: type[Model], response: urllib3.BaseHTTPResponse
+    ) -> Model:
         try:
             return model.model_validate_json(response.data)
         except ValidationError:

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import TypeVar
 from uuid import uuid4
 
 from pydantic import BaseModel, ValidationError
@@ -10,10 +9,8 @@ from pydantic_core import to_json
 
 from convkernels.errors import InvalidProblem
 
-Model = TypeVar("Model", bound=BaseModel)
 
-
-def read_json(path: Path, model: type[Model], what: str) -> Model:
+def read_json[Model: BaseModel](path: Path, model: type[Model], what: str) -> Model:
     """Read a model that has a `version`. Raises InvalidProblem, with the path as its field."""
     try:
         content = json.loads(path.read_bytes())

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from random import Random
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from convkernels.target import Target
 from convkernels.variant import Variant
 from convkernels.view import View
 
-T = TypeVar("T")
 _order = Random(0)
 
 
@@ -34,7 +33,7 @@ class Timing(NamedTuple):
     host_us: float
 
 
-def shuffled(entrants: Sequence[T]) -> list[T]:
+def shuffled[T](entrants: Sequence[T]) -> list[T]:
     """The order for one round of a race. In a fixed one, a place can cost a GPU run 0.8 us."""
     return _order.sample(entrants, len(entrants))
 
@@ -75,7 +74,7 @@ class Device(ABC):
     def compile_ahead(self, kernels: Iterable[Kernel], *, urgent: bool = True) -> None:  # noqa: B027
         """Start compiling in the background, without touching the device."""
 
-    def work_ahead(self, work: Callable[[], T]) -> Future[T]:
+    def work_ahead[T](self, work: Callable[[], T]) -> Future[T]:
         """Start work that can be pickled in a compiling process. Without one it never starts."""
         return Future()
 

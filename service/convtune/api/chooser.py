@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import batched, islice
 from typing import NamedTuple, get_args
 
 from convkernels.algorithms import catalog
@@ -140,8 +140,7 @@ class Chooser:
         return Verdict(self._answer(case.problem, choice), True, winner.time_us)
 
     def _by_results(self, cases: Sequence[Case], pins: Mapping[str, Variant]) -> Iterator[Verdict]:
-        for start in range(0, len(cases), _FORMS_AT_ONCE):
-            batch = cases[start : start + _FORMS_AT_ONCE]
+        for batch in batched(cases, _FORMS_AT_ONCE):
             forms = {form.key for case in batch for form in (case.form, case.tuned)}
             results = self._store.results.of_many(self.device, list(forms))
             for case in batch:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic_core import from_json
 from starlette.requests import Request
@@ -12,8 +12,6 @@ from convkernels.errors import InvalidProblem
 from convkernels.problem import Parsed, Problem
 from convtune.api.errors import Rejected, too_large
 from convtune.api.service import Service
-
-Model = TypeVar("Model", bound=Parsed)
 
 PROBLEM_FIELDS = frozenset({*Problem.model_fields, "key"})
 
@@ -26,7 +24,7 @@ def query_of(request: Request) -> dict[str, str]:
     return {name: ",".join(listed) for name, listed in values.items()}
 
 
-def read_query(request: Request, model: type[Model]) -> Model:
+def read_query[Model: Parsed](request: Request, model: type[Model]) -> Model:
     return model.parse(query_of(request))
 
 
@@ -34,7 +32,9 @@ def no_query(request: Request) -> None:
     read_query(request, Parsed)
 
 
-def problem_query(model: type[Model], query: Mapping[str, str]) -> tuple[Problem, Model]:
+def problem_query[Model: Parsed](
+    model: type[Model], query: Mapping[str, str]
+) -> tuple[Problem, Model]:
     """The problem that a query names by its fields or its key, and the other parameters."""
     fields = {name: value for name, value in query.items() if name in PROBLEM_FIELDS}
     rest = model.parse({name: query[name] for name in query.keys() - fields.keys()})
@@ -85,7 +85,7 @@ def parse_json(body: bytes) -> Any:
         raise InvalidProblem("body", f"is not JSON: {error}") from None
 
 
-def parse_body(body: bytes, model: type[Model]) -> Model:
+def parse_body[Model: Parsed](body: bytes, model: type[Model]) -> Model:
     if not isinstance(fields := parse_json(body), dict):
         raise InvalidProblem("body", "must be a JSON object")
     return model.parse(fields)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
+from itertools import batched
 from pathlib import Path
 from time import perf_counter
 
@@ -101,8 +102,8 @@ def _tune(
         except Unavailable as reason:
             sheet.skipped[problem.key] = str(reason)
     target = device.target
-    for first in range(0, len(comparable), MAX_LAYERS):
-        batch, start = comparable[first : first + MAX_LAYERS], perf_counter()
+    for batch in batched(comparable, MAX_LAYERS):
+        start = perf_counter()
         job = follow(client, client.tune(batch, device=target.id, effort=effort), "the workloads")
         sheet.tune_seconds += perf_counter() - start
         reasons = {failure.key: failure.reason for failure in job.failures}

@@ -10,8 +10,9 @@ from fastapi.routing import APIRoute
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from convkernels.errors import ConvtuneError
+from convkernels.problem import Parsed
 from convtune.api import errors
-from convtune.api.reading import Model, query_of
+from convtune.api.reading import query_of
 from convtune.api.service import Service
 from convtune.dashboard.formats import FILTERS
 
@@ -43,7 +44,7 @@ _templates.filters |= FILTERS
 _templates.globals["link"] = link
 
 
-def asked(request: Request, model: type[Model]) -> Model:
+def asked[Model: Parsed](request: Request, model: type[Model]) -> Model:
     """A form sends its empty fields too."""
     return model.parse({name: text for name, text in query_of(request).items() if text})
 

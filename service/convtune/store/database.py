@@ -8,8 +8,9 @@ import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import batched
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -17,8 +18,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from convtune.store.errors import DatabaseDown, UnusableDatabase
 from convtune.store.tables import state
 
-T = TypeVar("T")
-Row: TypeAlias = "sa.Row[*tuple[Any, ...]]"
+type Row = sa.Row[*tuple[Any, ...]]
 
 _WRITE_LOCK = int.from_bytes(b"convtune")
 _BUSY_S = 30
@@ -139,7 +139,6 @@ def upsert(
     connection.execute(insert.on_conflict_do_update(index_elements=on, set_=changes), rows)
 
 
-def chunks(values: Iterable[T], size: int = 1000) -> Iterator[list[T]]:
-    """Lists short enough for `IN`."""
-    listed = list(values)
-    return (listed[start : start + size] for start in range(0, len(listed), size))
+def chunks[T](values: Iterable[T], size: int = 1000) -> Iterator[tuple[T, ...]]:
+    """Batches short enough for `IN`."""
+    return batched(values, size)

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as distributed
-
-Value = TypeVar("Value")
 
 
 class Ranks:
@@ -16,7 +14,7 @@ class Ranks:
         self._joined = distributed.is_available() and distributed.is_initialized()
         self.is_first = not self._joined or distributed.get_rank(group) == 0
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Every rank's value on the first rank, and nothing on the others."""
         if not self._joined:
             return [value]
@@ -26,7 +24,7 @@ class Ranks:
             distributed.gather_object(value, into, group=self._group, group_dst=0)
         return into or []
 
-    def from_first(self, work: Callable[[], Value]) -> Value:
+    def from_first[Value](self, work: Callable[[], Value]) -> Value:
         """What `work` returns or raises on the first rank, so that no rank is left waiting."""
         if not self._joined:
             return work()

@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from convkernels.errors import ConvtuneError, DeviceError
 from convkernels.form import Form
@@ -18,8 +17,6 @@ from convtune.store import DatabaseDown, Store, Task, Worker
 from convtune.store.tickets import WINDOW
 from convtune.worker.child import Tune
 from convtune.worker.device import ChildLost, DeviceProcess, Interrupted
-
-T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _DECLARED = Description.model_fields
@@ -39,7 +36,7 @@ def _or_die() -> Iterator[None]:
         os._exit(1)
 
 
-def _insist(call: Callable[[], T]) -> T:
+def _insist[T](call: Callable[[], T]) -> T:
     """Wait out an outage of the database."""
     waited = False
     while True:

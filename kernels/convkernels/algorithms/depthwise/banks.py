@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import product
+from itertools import batched, product
 from operator import mul
 from typing import NamedTuple
 
@@ -137,6 +137,6 @@ def wavefronts(addresses: Iterable[int], access_bytes: int) -> int:
     together = _BANKS * _BANK_BYTES // unit
     units = [address // unit for address in addresses]
     return sum(
-        max(Counter(value % together for value in set(units[start : start + together])).values())
-        for start in range(0, len(units), together)
+        max(Counter(value % together for value in set(phase)).values())
+        for phase in batched(units, together)
     )

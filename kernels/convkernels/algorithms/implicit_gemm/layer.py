@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from functools import cache
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 from convkernels.algorithms.implicit_gemm.cost import Demand
 from convkernels.algorithms.implicit_gemm.geometry import (
@@ -83,10 +83,7 @@ class Tiling(Protocol):
     def launch(self, program: Program) -> None: ...
 
 
-K = TypeVar("K", bound=Knobs)
-
-
-class Layer(ABC, Generic[K]):
+class Layer[K: Knobs](ABC):
     """A form on given views. One tensor is read through windows; the other gives the columns."""
 
     tile_multiple = 1

@@ -15,12 +15,11 @@ from functools import partial
 from itertools import count
 from queue import PriorityQueue
 from threading import Lock, Thread
-from typing import Any, TypeVar
+from typing import Any
 
 from convkernels.devices.cuda.compiler import cache_path, compile_kernel
 from convkernels.program import Kernel
 
-T = TypeVar("T")
 _AWAITED, _URGENT, _LATER = range(3)
 
 
@@ -52,7 +51,7 @@ class CompilePool:
             self._queue.put((_AWAITED, next(self._order), future))
             wait([future])
 
-    def call(self, work: Callable[[], T], urgent: bool = True) -> Future[T]:
+    def call[T](self, work: Callable[[], T], urgent: bool = True) -> Future[T]:
         """Any other work that can be pickled, as its result must be."""
         future = Future[T]()
         with self._lock:

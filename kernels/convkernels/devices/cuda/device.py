@@ -10,7 +10,7 @@ import cupy
 from cupy.cuda import driver, runtime
 
 from convkernels.arrays import Array
-from convkernels.devices.base import Buffer, Device, T, Timing
+from convkernels.devices.base import Buffer, Device, Timing
 from convkernels.devices.cuda.compile_pool import CompilePool
 from convkernels.devices.cuda.compiler import compile_kernel
 from convkernels.devices.cuda.identity import identify
@@ -74,7 +74,7 @@ class CudaDevice(Device):
     def compile_ahead(self, kernels: Iterable[Kernel], *, urgent: bool = True) -> None:
         self._compilers.submit(kernels, urgent)
 
-    def work_ahead(self, work: Callable[[], T]) -> Future[T]:
+    def work_ahead[T](self, work: Callable[[], T]) -> Future[T]:
         return self._compilers.call(work)
 
     def bind(self, launch: Launch, frame: Frame) -> Step:

@@ -1,7 +1,7 @@
 """`/pins` and `/bans`. A change shows in this front end's answers before the call returns."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from anyio import to_thread
 from fastapi import APIRouter, Path, Request
@@ -10,12 +10,13 @@ from convkernels.algorithms import catalog
 from convkernels.algorithms.registry import FAMILIES
 from convkernels.choose import Ban
 from convkernels.errors import InvalidProblem
+from convkernels.problem import Parsed
 from convkernels.result import Result
 from convtune.api.checks import check_variant
 from convtune.api.chooser import Chooser
 from convtune.api.errors import not_found
 from convtune.api.openapi import EXAMPLE, json_body, reference, takes
-from convtune.api.reading import Model, no_query, parse_body, read_body, read_query
+from convtune.api.reading import no_query, parse_body, read_body, read_query
 from convtune.api.service import Service
 from convtune.schemas import requests, responses
 from convtune.store import Pin, Store, StoredBan, pick_platform
@@ -26,7 +27,6 @@ MAX_RULE_BYTES = 2**16
 MAX_ID = 2**31 - 1
 
 RuleId = Annotated[int, Path(ge=0, le=MAX_ID)]
-Rule = TypeVar("Rule", Pin, StoredBan)
 
 _PIN = json_body(reference(requests.NewPin), {"problem": EXAMPLE, "algorithm": "im2col"})
 _BAN = json_body(reference(requests.NewBan), {"family": "fft", "reason": "too inexact"})
@@ -87,7 +87,7 @@ async def unban(request: Request, id: RuleId) -> None:
     await _delete(request, "ban", Service.of(request).store.rules.unban, id)
 
 
-async def _body(request: Request, model: type[Model]) -> Model:
+async def _body[Model: Parsed](request: Request, model: type[Model]) -> Model:
     no_query(request)
     return parse_body(await read_body(request, MAX_RULE_BYTES), model)
 
@@ -126,7 +126,7 @@ def _device(store: Store, name: str | None) -> str | None:
     return name and pick_platform(store.fleet.platforms(), name).device
 
 
-def _next(found: Sequence[Rule], limit: int) -> str | None:
+def _next[Rule: (Pin, StoredBan)](found: Sequence[Rule], limit: int) -> str | None:
     return str(found[limit - 1].id) if len(found) > limit else None
 
 
