@@ -1,5 +1,7 @@
 # Every target sets up what it needs in .venv. `make run ARGS="--port 9000"` passes options on.
-PYTHON ?= python3
+# cuDNN's frontend has no build for a later Python than this one.
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -34,5 +36,5 @@ $(VENV)/installed-%: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "convtune needs Python 3.14: make PYTHON=python3.14")'
+	@$(PYTHON) --version || { echo "convtune needs Python $(VERSION): install it, or pass PYTHON=its/path"; false; }
 	$(PYTHON) -m venv $(VENV)
