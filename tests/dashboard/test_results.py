@@ -11,6 +11,7 @@ from convkernels.floor import layer_family
 from convkernels.problem import Problem
 from convtune.dashboard.pages.results import LAYER_FAMILIES
 from convtune.workloads import expand, network, network_names
+from tests.api.staging import stage
 from tests.dashboard.reading import cells, downloaded, drawn, tiles
 
 
@@ -106,6 +107,16 @@ def test_an_outage_is_announced_and_outlived(server, visit):
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
     page.context.set_offline(False)
     expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_loaded_page_draws_its_first_chart_without_fetching_a_script(tmp_path, visit):
+    """A browser never retries a module that it failed to fetch, as it would in an outage."""
+    with stage(tmp_path) as fresh:
+        page = visit(fresh.server, "/")
+        expect(page.locator("canvas")).to_have_count(0)
+        page.route("**/*.js", lambda route: route.abort())
+        fresh.save(fresh.problem(), fresh.result("quick", 100))
+        assert drawn(page) == {"quick": [1]}
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 // Draws each `canvas[data-chart]` with Chart.js, in the colours of the style sheet.
 
+// Loaded with the page: a browser does not retry a later import that met an outage.
+import "./vendor/chart.umd.min.js";
+
 const CHARTS = { wins, layers, tradeoff };
 const canvasesOf = (root) => root.querySelectorAll("canvas[data-chart]");
 const variable = (name, element = document.body) => getComputedStyle(element).getPropertyValue(name);
 
-export async function drawCharts(root) {
+export function drawCharts(root) {
   if (!canvasesOf(root).length) return;
-  await import("./vendor/chart.umd.min.js");
   Chart.defaults.set({
     animation: false,
     maintainAspectRatio: false,
@@ -16,14 +18,13 @@ export async function drawCharts(root) {
     plugins: { legend: { position: "bottom", labels: { boxWidth: 9, boxHeight: 9, padding: 12 } } },
   });
   for (const canvas of canvasesOf(root)) {
-    if (!canvas.isConnected || Chart.getChart(canvas)) continue;
     const data = JSON.parse(canvas.dataset.chart);
     new Chart(canvas, CHARTS[data.kind](data, canvas.parentElement));
   }
 }
 
 export function dropCharts(root) {
-  for (const canvas of canvasesOf(root)) globalThis.Chart?.getChart(canvas)?.destroy();
+  for (const canvas of canvasesOf(root)) Chart.getChart(canvas)?.destroy();
 }
 
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
