@@ -12,7 +12,8 @@ CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/d
 endif
 comma := ,
 RUN_EXTRAS := onnx$(if $(CUDA),$(comma)$(CUDA))
-DEV_EXTRAS := dev,$(or $(CUDA),nvrtc)
+# Without a GPU, the tests still compile kernels and have cuDNN make plans.
+DEV_EXTRAS := dev,$(or $(CUDA),cuda13)
 
 .PHONY: run test lint install
 .PRECIOUS: $(VENV)/installed-%

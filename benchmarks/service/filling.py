@@ -10,7 +10,7 @@ from convtune.settings import Settings
 from convtune.store import Store
 
 RESULTS_A_PROBLEM = 100
-_VERSIONS = {"cudnn": "91900", "cudnn_frontend": "1.28.0"}
+_VERSIONS = {"cudnn": "91900", "cudnn_frontend": "1.36.0"}
 _TARGET = Target(
     kind="cuda",
     name="Made up",

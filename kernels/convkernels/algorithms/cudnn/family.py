@@ -14,13 +14,7 @@ from convkernels.algorithms.cudnn.graph import (
     scalars,
 )
 from convkernels.algorithms.cudnn.library import current_handle
-from convkernels.algorithms.cudnn.plans import (
-    MODES,
-    built,
-    has_numbered_knobs,
-    listed,
-    notes,
-)
+from convkernels.algorithms.cudnn.plans import MODES, built, listed, notes
 from convkernels.errors import Unavailable
 from convkernels.form import Form, Views
 from convkernels.program import Frame, Program, Runner, Scales
@@ -74,8 +68,6 @@ class Cudnn(Algorithm):
 
     def refine(self, form: Form, target: Target, leader: Variant) -> Iterator[Variant]:
         """The leader with one knob changed, to the values nearest its own."""
-        if has_numbered_knobs(leader):
-            return
         with declining():
             graph = operation_graph(form, form.views(), current_handle())
             knobs = graph.get_knobs_for_engine(leader["engine"])
@@ -97,8 +89,8 @@ class Cudnn(Algorithm):
                 raise Unavailable(f"needs {role} aligned to 16 bytes, with small positive strides")
         handle = current_handle()
         unplaced = tuple((r, replace(v, buffer="", offset_bytes=0)) for r, v in views.items())
-        graph, index = built(form, unplaced, variant, handle)
-        workspace_bytes = graph.get_workspace_size_plan_at_index(index)
+        graph = built(form, unplaced, variant, handle)
+        workspace_bytes = graph.get_workspace_size_plan_at_index(0)
         workspace = program.scratch("int8", [workspace_bytes]) if workspace_bytes else None
         tensors = [(ROLE_IDS[role], view.buffer, view.offset_bytes) for role, view in views.items()]
         has_scalars = form.residual or form.dtype == "int8" or form.activation == "h_swish"
@@ -114,7 +106,7 @@ class Cudnn(Algorithm):
                 if has_scalars:
                     values[:] = [*scalars(Scales(*frame.scales))]
                 scratch = frame.address(workspace) if workspace else 0
-                handle.execute(graph, index, pointers, scratch, frame.stream)
+                handle.execute(graph, pointers, scratch, frame.stream)
 
             return run
 

@@ -40,14 +40,12 @@ class Handle:
         self._stream = 0
         self._lock = Lock()
 
-    def execute(
-        self, graph: Any, index: int, pointers: dict[int, int], workspace: int, stream: int
-    ) -> None:
+    def execute(self, graph: Any, pointers: dict[int, int], workspace: int, stream: int) -> None:
         with self._lock:
             if stream != self._stream:
                 frontend()._raw_set_stream(self.raw, stream)
                 self._stream = stream
-            graph._execute_plan_at_index(pointers, workspace, index, self.raw)
+            graph._execute_plan_at_index(pointers, workspace, 0, self.raw)
 
 
 _HANDLES: dict[int, Handle] = {}

@@ -1,12 +1,7 @@
-"""cuDNN's plans as variants, and back.
+"""cuDNN's plans as variants, and back. A plan is an engine and the values of its knobs, by name."""
 
-A plan is an engine and the values of its knobs, which are stored by name. Some older engines have
-knobs that the frontend can neither name nor set. Their plans keep cuDNN's numbers for all their
-knobs, as `k5=3`, and are replayed by finding those in the heuristics' lists.
-"""
-
-import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -26,21 +21,29 @@ _WEIGHTS_THAT_REPAY_A_TRANSFORM = 128
 
 def listed(form: Form, mode: str) -> list[Variant]:
     """The plans of one heuristic mode that are as precise as the form demands."""
+    found = []
     with declining():
-        graph = _with_plans(form, form.views(), mode, current_handle())
-        return [_variant(graph, index) for index in _without_notes(graph, _imprecise_notes(form))]
+        graph = operation_graph(form, form.views(), current_handle())
+        graph.create_execution_plans([getattr(frontend().heur_mode, mode)])
+        for index in _without_notes(graph, _imprecise_notes(form)):
+            # A cuDNN that is newer than the frontend can have knobs without a name.
+            with suppress(frontend().cudnnGraphNotSupportedError):
+                engine, knobs = graph.get_engine_and_knobs_at_index(index)
+                values = {knob.name.lower(): value for knob, value in knobs.items()}
+                found.append(Variant.of("cudnn", engine=engine, **values))
+    return found
 
 
 @lru_cache(maxsize=16)
 def built(
     form: Form, views: tuple[tuple[Role, View], ...], variant: Variant, handle: Handle
-) -> tuple[Any, int]:
-    """A graph and its built plan's index. Cached for rewrites that run a plan on many slices."""
+) -> Any:
+    """A graph whose only plan is built. Cached for rewrites that run a plan on many slices."""
     with declining():
-        graph, index = _replayed(form, dict(views), variant, handle)
+        graph = _replayed(form, dict(views), variant, handle)
         _deselect(graph, _imprecise_notes(form))
-        graph.build_plan_at_index(index)
-    return graph, index
+        graph.build_plan_at_index(0)
+    return graph
 
 
 class Notes(NamedTuple):
@@ -53,17 +56,13 @@ def notes(form: Form, variant: Variant) -> Notes:
     known, engine = _notes_by_engine(form), variant["engine"]
     if engine not in known:
         with declining():
-            graph, index = _replayed(form, form.views(), variant, current_handle())
-            behaviour = graph.get_behavior_notes_for_plan_at_index(index)
+            graph = _replayed(form, form.views(), variant, current_handle())
+            behaviour = graph.get_behavior_notes_for_plan_at_index(0)
             known[engine] = Notes(
-                index in _without_notes(graph, ["NONDETERMINISTIC"]),
+                0 in _without_notes(graph, ["NONDETERMINISTIC"]),
                 frontend().behavior_note.RUNTIME_COMPILATION in behaviour,
             )
     return known[engine]
-
-
-def has_numbered_knobs(variant: Variant) -> bool:
-    return any(re.fullmatch(r"k\d+", name) for name in variant.parameters)
 
 
 @lru_cache(maxsize=16)
@@ -71,37 +70,15 @@ def _notes_by_engine(form: Form) -> dict[int, Notes]:
     return {}
 
 
-def _with_plans(form: Form, views: Views, mode: str, handle: Handle) -> Any:
-    graph = operation_graph(form, views, handle)
-    graph.create_execution_plans([getattr(frontend().heur_mode, mode)])
-    return graph
-
-
-def _variant(graph: Any, index: int) -> Variant:
-    engine, knobs = graph.get_engine_and_knobs_at_index(index)
-    values = {knob.name.lower(): value for knob, value in knobs.items()}
-    if "not_set" in values:
-        numbered = re.findall(r"(k\d+)=(-?\d+)", graph.get_plan_name_at_index(index))
-        values = {name: int(value) for name, value in numbered}
-    return Variant.of("cudnn", engine=engine, **values)
-
-
-def _replayed(form: Form, views: Views, variant: Variant, handle: Handle) -> tuple[Any, int]:
-    """A graph and the index of the variant among its plans, not yet built."""
-    if has_numbered_knobs(variant):
-        for mode in MODES:
-            graph = _with_plans(form, views, mode, handle)
-            for index in range(graph.get_execution_plan_count()):
-                if _variant(graph, index) == variant:
-                    return graph, index
-        raise Unavailable("cuDNN does not list this plan for these tensors")
+def _replayed(form: Form, views: Views, variant: Variant, handle: Handle) -> Any:
+    """A graph with the variant as its only plan, not yet built."""
     known = frontend().knob_type.__members__
     knobs = {name.upper(): value for name, value in variant.parameters.items() if name != "engine"}
     if unknown := knobs.keys() - known.keys():
         raise Unavailable(f"cuDNN has no knob named {min(unknown).lower()}")
     graph = operation_graph(form, views, handle)
     graph.create_execution_plan(variant["engine"], {known[n]: value for n, value in knobs.items()})
-    return graph, 0
+    return graph
 
 
 def _imprecise_notes(form: Form) -> list[str]:
