@@ -1,6 +1,7 @@
 """How move.cuh gets from one strided array to another: the vectors, the tiles and the launch."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ class Route(NamedTuple):
     dtypes: tuple[Dtype, Dtype]
     wide: bool
     blocks: int
-    fields: list[int]
+    fields: Sequence[int]
     rank: int
     load_width: int
     realigned: bool = False
@@ -89,7 +90,20 @@ def route(
     zero: Sequence[Bound] = (),
     channel_steps: Sequence[int] | None = None,
 ) -> Route:
-    planner = _Planner(source, target, skip, zero, channel_steps or (0,) * len(target.shape))
+    steps = channel_steps or (0,) * len(target.shape)
+    return _route(source, target, tuple(skip), tuple(zero), tuple(steps))
+
+
+@lru_cache(maxsize=256)
+def _route(
+    source: View,
+    target: View,
+    skip: tuple[Bound, ...],
+    zero: tuple[Bound, ...],
+    channel_steps: tuple[int, ...],
+) -> Route:
+    """Cached, since a rewrite makes the same copies around each inner variant."""
+    planner = _Planner(source, target, skip, zero, channel_steps)
     if not (skip or zero) and (tiles := realignment(source, target, planner.nest)):
         return Route((source.dtype, target.dtype), *tiles, realigned=True)
     planner.choose_vectors()

@@ -5,7 +5,7 @@ Kernels include none of CUDA's headers, which would take longer to parse than mo
 
 import os
 import re
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import sha256
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -31,11 +31,16 @@ def translation_unit(kernel: Kernel) -> str:
 
 
 def cache_path(kernel: Kernel, architecture: int) -> Path:
+    folder = os.environ.get("CONVTUNE_CACHE_DIR") or user_cache_path("convtune")
+    return Path(folder, "kernels", f"{_digest(kernel, architecture)}.cubin")
+
+
+@lru_cache(maxsize=4096)
+def _digest(kernel: Kernel, architecture: int) -> str:
     from cupy_backends.cuda.libs import nvrtc
 
-    folder = os.environ.get("CONVTUNE_CACHE_DIR") or user_cache_path("convtune")
     identity = f"{nvrtc.getVersion()} {architecture} {translation_unit(kernel)}"
-    return Path(folder, "kernels", f"{sha256(identity.encode()).hexdigest()[:32]}.cubin")
+    return sha256(identity.encode()).hexdigest()[:32]
 
 
 def compile_kernel(kernel: Kernel, architecture: int) -> Path:
