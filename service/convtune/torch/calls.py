@@ -87,6 +87,11 @@ def memory_format(problem: Problem) -> torch.memory_format:
     return torch.channels_last if problem.rank == 2 else torch.channels_last_3d
 
 
+def format_for(shape: Sequence[int], layout: torch.memory_format) -> torch.memory_format:
+    """A bias has no layout."""
+    return layout if len(shape) > 1 else torch.contiguous_format
+
+
 def autocast_dtype(kind: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 

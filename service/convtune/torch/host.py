@@ -10,6 +10,7 @@ from torch import Tensor
 
 from convkernels.errors import Unavailable
 from convkernels.vocabulary import Op
+from convtune.torch.calls import format_for
 from convtune.torch.layer import Counts, Layer
 from convtune.torch.router import Router
 
@@ -26,7 +27,7 @@ def measure_host_us(layer: Layer, ops: Collection[Op], place: torch.device) -> t
     router = Router(place, [layer], Counts(), known=[problem.key])
 
     def zeros(shape: tuple[int, ...], dtype: torch.dtype, op: Op | None = None) -> Tensor:
-        layout = layer.format if len(shape) > 1 else torch.contiguous_format
+        layout = format_for(shape, layer.format)
         tensor = torch.empty(shape, dtype=dtype, device=place, memory_format=layout)
         return tensor.zero_().requires_grad_(op in ops)
 

@@ -21,7 +21,7 @@ from convkernels.result import Description
 from convkernels.view import ALIGNMENT
 from convkernels.vocabulary import Dtype, Op
 from convtune.runtime import replayable
-from convtune.torch.calls import DTYPES, PLAIN, memory_format
+from convtune.torch.calls import DTYPES, PLAIN, format_for, memory_format
 from convtune.torch.guards import Guard, bindings, guard_like, never
 from convtune.torch.passes import lower_pass
 
@@ -117,7 +117,7 @@ class Replay:
             if type(tensor) not in PLAIN or tensor._is_zerotensor() or tensor.is_neg():
                 raise Mismatch  # Its memory need not hold its values.
             needs_layout = name in self._read
-            layout = self._layout(shape)
+            layout = format_for(shape, self._format)
             ready[name] = tensor.contiguous(memory_format=layout) if needs_layout else tensor
         made, weight = dict(self._made), ready["filter"]
         if weight.is_contiguous(memory_format=self._format):
@@ -129,8 +129,6 @@ class Replay:
         return list(ready.values()), allocations
 
     def _allocation(self, shape: tuple[int, ...], dtype: Dtype) -> Allocation:
-        strides = torch.empty(shape, device="meta", memory_format=self._layout(shape)).stride()
+        layout = format_for(shape, self._format)
+        strides = torch.empty(shape, device="meta", memory_format=layout).stride()
         return shape, strides, DTYPES[dtype]
-
-    def _layout(self, shape: Sequence[int]) -> torch.memory_format:
-        return self._format if len(shape) > 1 else torch.contiguous_format

@@ -14,7 +14,7 @@ from torch import Tensor
 from convkernels.devices.base import Device, Timing, shuffled
 from convkernels.errors import ConvtuneError
 from convkernels.problem import Problem
-from convtune.torch.calls import DTYPES, geometry_for, memory_format
+from convtune.torch.calls import DTYPES, format_for, geometry_for, memory_format
 from convtune.torch.replay import Replay
 
 Run = Callable[[], Any]
@@ -50,7 +50,7 @@ class Trial:
         dtype, layout = DTYPES[problem.dtype], memory_format(problem)
 
         def random(shape: Sequence[int], scale: float = 1.0) -> Tensor:
-            order = layout if len(shape) > 1 else torch.contiguous_format
+            order = format_for(shape, layout)
             tensor = torch.empty(shape, dtype=dtype, device=place, memory_format=order)
             # Filling in memory order is several times faster.
             tensor.as_strided([tensor.numel()], [1]).normal_(0, scale, generator=generator)
