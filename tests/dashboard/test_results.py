@@ -80,6 +80,7 @@ def test_search_and_filters_live_in_the_url(server, visit):
     expect(rows(page)).to_have_count(30)
     expect(page.get_by_label("Search")).to_be_focused()
     page.get_by_label("kind of layer").select_option("depthwise 2D")
+    page.wait_for_url(lambda url: "layer_family=" in url)
     assert dict(parse_qsl(urlsplit(page.url).query)) == {
         "sort": "time_us",
         "descending": "false",

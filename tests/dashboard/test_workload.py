@@ -108,7 +108,8 @@ def test_markup_stays_text(staged, visit, marked_up):
         expect(page.locator("main img")).to_have_count(0)
     page = visit(staged.server, "/ui/results")
     page.get_by_label("Search").fill(MARKUP)
-    page.reload()
+    page.wait_for_url(lambda url: "search=" in url)
+    page = visit(staged.server, page.url)  # A reload this soon can ask for the address before.
     expect(page.get_by_label("Search")).to_have_value(MARKUP)
 
 
