@@ -25,7 +25,7 @@ class Copy(NamedTuple):
         shape = self.target.shape
         assert self.source.shape == shape
         zero, skip = (
-            [b for b in some if not b.always_holds(shape)] for some in (self.zero, self.skip)
+            tuple(b for b in some if not b.always_holds(shape)) for some in (self.zero, self.skip)
         )
         return self._replace(zero=zero, skip=skip)
 

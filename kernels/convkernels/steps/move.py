@@ -83,27 +83,16 @@ def constants_of(*routes: Route) -> dict[str, Constant]:
     }
 
 
+@lru_cache(maxsize=256)
 def route(
     source: View,
     target: View,
-    skip: Sequence[Bound] = (),
-    zero: Sequence[Bound] = (),
-    channel_steps: Sequence[int] | None = None,
-) -> Route:
-    steps = channel_steps or (0,) * len(target.shape)
-    return _route(source, target, tuple(skip), tuple(zero), tuple(steps))
-
-
-@lru_cache(maxsize=256)
-def _route(
-    source: View,
-    target: View,
-    skip: tuple[Bound, ...],
-    zero: tuple[Bound, ...],
-    channel_steps: tuple[int, ...],
+    skip: tuple[Bound, ...] = (),
+    zero: tuple[Bound, ...] = (),
+    channel_steps: tuple[int, ...] | None = None,
 ) -> Route:
     """Cached, since a rewrite makes the same copies around each inner variant."""
-    planner = _Planner(source, target, skip, zero, channel_steps)
+    planner = _Planner(source, target, skip, zero, channel_steps or (0,) * len(target.shape))
     if not (skip or zero) and (tiles := realignment(source, target, planner.nest)):
         return Route((source.dtype, target.dtype), *tiles, realigned=True)
     planner.choose_vectors()
