@@ -1,9 +1,14 @@
-"""Small random problems over every field of Problem."""
+"""Problems for tests: by key, and small random ones over every field."""
 
 from convkernels.errors import InvalidProblem
+from convkernels.form import Form
 from convkernels.problem import Problem
 
 ACTIVATIONS = ["identity", "relu", "sigmoid", "tanh", "elu", "h_swish", "silu"]
+
+
+def form_of(key):
+    return Form.of(Problem.from_key(key))
 
 
 def random_problem(rng, **fixed):

@@ -14,10 +14,9 @@ from convkernels.algorithms.cudnn.graph import operation_graph
 from convkernels.algorithms.cudnn.library import frontend, versions
 from convkernels.errors import Unavailable
 from convkernels.form import Form
-from convkernels.problem import Problem
 from convkernels.variant import Variant
 from tests.algorithms.described_gpu import describe_to_cudnn
-from tests.problems import random_problem
+from tests.problems import form_of, random_problem
 from tests.targets import H100
 
 LAYER = "f32.nhwc.i8x64x28x28.f64x64x3x3.p1"
@@ -29,10 +28,6 @@ def ask(tmp_path_factory):
     start = partial(describe_to_cudnn, tmp_path_factory.mktemp("driver"))
     with ProcessPoolExecutor(1, get_context("spawn"), start) as pool:
         yield lambda *call: pool.submit(*call).result()
-
-
-def form_of(key):
-    return Form.of(Problem.from_key(key))
 
 
 def target():

@@ -14,7 +14,6 @@ from convkernels.devices.cuda.compiler import run_nvrtc
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form
 from convkernels.measure.verify import check
-from convkernels.problem import Problem
 from convkernels.view import View
 from tests.algorithms.depthwise_cases import (
     any_layer,
@@ -22,6 +21,7 @@ from tests.algorithms.depthwise_cases import (
     depthwise_form,
     wild_variant,
 )
+from tests.problems import form_of
 from tests.targets import H100
 
 NAMES = ["depthwise", "depthwise_banded"]
@@ -44,10 +44,6 @@ EXTREME = [
     "f32.nchw.i1x2x70100.f2x1x70000.g2",
 ]
 GIANT = "i3x16x7000x7000.f16x1x3x5.p1.g16"
-
-
-def form_of(key):
-    return Form.of(Problem.from_key(key))
 
 
 def offers(name, form, target=H100):

@@ -9,10 +9,9 @@ from convkernels.algorithms.catalog import describe, lower
 from convkernels.devices.cuda.compiler import run_nvrtc
 from convkernels.form import Form
 from convkernels.measure.verify import check
-from convkernels.problem import Problem
 from convkernels.variant import Variant
 from convtune.workloads import Defaults, expand
-from tests.problems import random_problem
+from tests.problems import form_of, random_problem
 from tests.targets import H100
 
 DIRECT = Variant.of("direct")
@@ -33,10 +32,6 @@ AWKWARD = [
     "wgrad.f32.nhwc.i3x250x20x21.f180x250x3x3.p2",
 ]
 GIANT = [f"{op}.f16.nchw.i2x8x12000x12000.f8x8x3x3.p1" for op in ("fwd", "dgrad", "wgrad")]
-
-
-def form_of(key):
-    return Form.of(Problem.from_key(key))
 
 
 def test_takes_every_problem_without_workspace():

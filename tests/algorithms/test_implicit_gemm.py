@@ -15,11 +15,10 @@ from convkernels.devices.cuda.compiler import run_nvrtc
 from convkernels.errors import Unavailable
 from convkernels.form import Axis, Form
 from convkernels.measure.verify import check
-from convkernels.problem import Problem
 from convkernels.variant import Variant
 from convtune.workloads import Defaults, expand
 from tests.algorithms.implicit_gemm_cases import family_of, random_case
-from tests.problems import random_problem
+from tests.problems import form_of, random_problem
 from tests.targets import H100
 
 TROUBLESOME = Path(__file__).parents[1] / "cases" / "troublesome.json"
@@ -41,10 +40,6 @@ AWKWARD = [
     "f32.nhwc.i3x56x21x19x43.f72x56x3x3x3.p1.bias.math-tf32",
     "f32.nchw.i9x96x45x46.f104x96x3x3.p1.math-tf32",
 ]
-
-
-def form_of(key):
-    return Form.of(Problem.from_key(key))
 
 
 def offers(form, target=H100):

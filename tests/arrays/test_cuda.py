@@ -11,20 +11,16 @@ from convkernels.algorithms.registry import FAMILIES
 from convkernels.devices.cuda.compiler import run_nvrtc
 from convkernels.errors import Unavailable
 from convkernels.form import Form
-from convkernels.problem import Problem
 from convkernels.variant import Variant
 from convtune.workloads import Defaults, expand
 from tests.arrays.cases import CASES, PLANAR_CASES, SEQUENCE_CASES, applicable
 from tests.arrays.compare import assert_matches, relaid, run_variant
+from tests.problems import form_of
 from tests.targets import H100
 
 ON_HOPPER = PLANAR_CASES | SEQUENCE_CASES
 ON_GPU = {text.replace("naive", "direct"): fixed for text, fixed in CASES.items()} | ON_HOPPER
 GEMM = "gemm[kernel=0,pack=0,split=1]"
-
-
-def form_of(key):
-    return Form.of(Problem.from_key(key))
 
 
 def kernels_of(key, text):

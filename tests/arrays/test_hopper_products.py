@@ -11,9 +11,8 @@ from convkernels.devices.cuda.compiler import run_nvrtc
 from convkernels.errors import Unavailable
 from convkernels.form import Form
 from convkernels.measure.verify import check
-from convkernels.problem import Problem
 from convkernels.variant import Variant
-from tests.problems import random_problem
+from tests.problems import form_of, random_problem
 from tests.targets import H100
 
 OPS = ["fwd", "dgrad", "wgrad"]
@@ -33,10 +32,6 @@ LAYERS = {
     "bf16.nchw.i33x328x500.f440x328x1.bias": "planar_gemm[columns=128,rows=256]",
     "f16.nchw.i3x456x250.f296x456x1": "planar_gemm[columns=192,rows=192]",
 }
-
-
-def form_of(key):
-    return Form.of(Problem.from_key(key))
 
 
 def main_launch(key, text, target=H100):
