@@ -45,12 +45,14 @@ PROBLEMS_BODY = json_body(
 
 
 def takes(*query: type[BaseModel], body: Schema | None = None) -> Schema:
-    """A route's `openapi_extra`."""
-    described: Schema = {"parameters": [item for model in query for item in _parameters(model)]}
+    """A route's `openapi_extra`. A problem's example goes in the body, or else in the query."""
+    examples = {} if body else _TEXT_EXAMPLES
+    parameters = [item for model in query for item in _parameters(model, examples)]
+    described: Schema = {"parameters": parameters}
     return described | ({"requestBody": {"required": True, "content": body}} if body else {})
 
 
-def _parameters(model: type[BaseModel]) -> Iterator[Schema]:
+def _parameters(model: type[BaseModel], examples: Mapping[str, str]) -> Iterator[Schema]:
     fields = model.model_json_schema()["properties"]
     if model is Problem:
         fields["key"] = {"description": "a problem's key, in place of its fields"}
@@ -63,7 +65,7 @@ def _parameters(model: type[BaseModel]) -> Iterator[Schema]:
             "in": "query",
             "description": field.get("description", ""),
             "schema": schema,
-            **({"example": _TEXT_EXAMPLES[name]} if name in _TEXT_EXAMPLES else {}),
+            **({"example": examples[name]} if name in examples else {}),
         }
 
 

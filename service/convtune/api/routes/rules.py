@@ -28,7 +28,9 @@ MAX_ID = 2**31 - 1
 
 RuleId = Annotated[int, Path(ge=0, le=MAX_ID)]
 
-_PIN = json_body(reference(requests.NewPin), {"problem": EXAMPLE, "algorithm": "im2col"})
+_PIN = json_body(
+    reference(requests.NewPin), {"problem": EXAMPLE, "algorithm": "im2col[kernel=0,pack=0,split=1]"}
+)
 _BAN = json_body(reference(requests.NewBan), {"family": "fft", "reason": "too inexact"})
 
 
