@@ -88,6 +88,13 @@ def test_pytorch_reads_and_writes_the_bodies(server, tmp_path):
     assert float(response.headers[TIME_HEADER]) > 0
 
 
+def test_a_json_body_is_told_to_hold_its_problem(server):
+    body = {"tensors": TENSORS}
+    response = server.http.post("/run", json=body, params=PAIRS)
+    assert response.status_code == 422
+    assert "belongs under `problem`" in response.json()["detail"]
+
+
 def test_int8_takes_scales(server):
     problem = PAIRS | {"dtype": "int8", "residual": True}
     tensors = TENSORS | {"residual": [[[1, 0, 100]]]}

@@ -80,11 +80,13 @@ async def run(request: Request, until_sent: Annotated[AsyncExitStack, Depends(_s
         raise Rejected(429, "busy", f"{service.settings.max_runs} runs are under way already")
     await until_sent.enter_async_context(service.runs)
     kind = request.headers.get("content-type", "")
-    named = not PROBLEM_FIELDS.isdisjoint(query)
+    named = sorted(PROBLEM_FIELDS.intersection(query))
     if "safetensors" in kind or "octet-stream" in kind or (named and "json" not in kind):
         asked = await _read_safetensors(request, query)
         variant, reply = await until_sent.enter_async_context(_running(service, asked))
         return _Safetensors(asked.problem, variant, reply, service.settings)
+    if named:
+        raise InvalidProblem(named[0], "belongs under `problem` in a JSON body, not in the query")
     options = requests.RunOptions.parse(query)
     body = await read_body(request, service.settings.max_body_bytes)
     asked = await to_thread.run_sync(_read_json, service.settings, body, options)
