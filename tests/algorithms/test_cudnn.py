@@ -1,6 +1,8 @@
 """All that the cuDNN family does before a plan runs, against the real library but without a GPU."""
 
 import random
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -17,6 +19,7 @@ from convkernels.form import Form
 from convkernels.variant import Variant
 from tests.algorithms.described_gpu import describe_to_cudnn
 from tests.problems import form_of, random_problem
+from tests.servers import environment
 from tests.targets import H100
 
 LAYER = "f32.nhwc.i8x64x28x28.f64x64x3x3.p1"
@@ -111,3 +114,25 @@ def execute(form):
 def test_a_launch_gets_through_the_private_binding_as_far_as_the_missing_gpu(ask):
     with pytest.raises(RuntimeError, match="handle"):
         ask(execute, form_of(f"fwd.{LAYER}"))
+
+
+_PLAN_THEN_EXIT = """
+from pathlib import Path
+from convtune.cli import main
+from tests.algorithms import described_gpu, test_cudnn as tests
+
+described_gpu.describe_to_cudnn(Path.cwd())
+form = tests.form_of(f"fwd.{tests.LAYER}")
+tests.workspace(form, tests.offered(form)[0])
+# A module that they kept alive would be emptied at exit, even without a collection.
+vars(described_gpu).clear()
+vars(tests).clear()
+main()
+"""
+
+
+def test_a_command_that_built_a_plan_ends_without_a_report_of_leaks(tmp_path):
+    command = [sys.executable, "-c", _PLAN_THEN_EXIT, "--version"]
+    ended = subprocess.run(command, env=environment(), cwd=tmp_path, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert "leaked" not in ended.stderr

@@ -60,10 +60,15 @@ def convtune(
     """
 
 
+def _skip_the_last_collection() -> None:
+    """It would take a tenth of a short command's time."""
+    if "cudnn" not in sys.modules:  # The frontend reports each plan that is left as a leak.
+        gc.freeze()
+
+
 def main() -> None:
-    # Imports allocate much and leave no garbage, to collect either now or at exit.
-    gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
+    gc.set_threshold(20_000)  # Imports allocate much and leave no garbage.
+    atexit.register(_skip_the_last_collection)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A layer's name may not fit the locale.
         sys.stdout.reconfigure(errors="replace")
     try:
