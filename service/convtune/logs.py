@@ -38,6 +38,7 @@ def set_up_logs(settings: Settings, **context: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json, context))
     logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)
+    logging.captureWarnings(True)
     for name in _LIBRARIES:
         logging.getLogger(name).setLevel(max(logging.WARNING, logging.root.level))
     # DBOS installs its own text handler unless it finds one.

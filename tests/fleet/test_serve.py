@@ -78,6 +78,14 @@ def test_ctrl_c_is_not_taken_for_a_death(tmp_path):
     assert "worker died" not in events
 
 
+def test_a_plugins_warning_is_the_only_one_and_keeps_the_log_json(tmp_path):
+    with serve(tmp_path, worker_device="cpu", plugins="tests.fleet.warning") as server:
+        lines = [json.loads(line) for line in server.log.read_text().splitlines()]
+    warned = [line["event"] for line in lines if line["logger"] == "py.warnings"]
+    assert warned
+    assert all("this plugin is old" in event for event in warned)
+
+
 def test_finished_jobs_are_pruned_and_results_stay(tmp_path):
     with Cluster(tmp_path, f"sqlite:///{tmp_path / 'a.db'}", keep_jobs_s=1) as cluster:
         front = cluster.front()

@@ -1,7 +1,9 @@
 """The front end's layers, outermost first: access, cached answers, metrics, routes."""
 
 from importlib.metadata import version
+from warnings import catch_warnings
 
+from fastapi.exceptions import FastAPIDeprecationWarning
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
@@ -20,14 +22,17 @@ def create_app(settings: Settings) -> ASGIApp:
     from convtune import dashboard
 
     service = Service(settings)
-    app = FastAPIOffline(  # Clusters often cannot reach the CDN that /docs would otherwise need.
-        title="convtune",
-        summary="Finds, remembers and runs the fastest correct algorithm for each convolution.",
-        version=version("convtune"),
-        lifespan=lambda _: service.running(),
-        redoc_url=None,
-        generate_unique_id_function=lambda route: route.name,
-    )
+    # FastAPI's own /docs needs a CDN, which clusters often cannot reach. FastAPIOffline turns that
+    # page off through deprecated parameters.
+    with catch_warnings(action="ignore", category=FastAPIDeprecationWarning):
+        app = FastAPIOffline(
+            title="convtune",
+            summary="Finds, remembers and runs the fastest correct algorithm for each convolution.",
+            version=version("convtune"),
+            lifespan=lambda _: service.running(),
+            redoc_url=None,
+            generate_unique_id_function=lambda route: route.name,
+        )
     app.state.service = service
     for module in (best, jobs, run, listings, rules, transfer, probes, sign_in):
         app.include_router(module.router)
